@@ -1,0 +1,73 @@
+"""Tensor-parallel ops for PaddlePaddle, around a language-model head fused with its loss.
+
+The public API is what `__all__` lists, here and in `paddle_tp.comm` and `paddle_tp.nn`. Names
+load on first use, so importing the package neither imports Paddle nor changes it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from paddle_tp._requirements import require_paddle as _require_paddle
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "comm": ["init", "shard_range", "tensor_parallel_group"],
+    "compat.fused_loss": ["FusedHeadAndCrossEntropy", "fused_head_and_loss_fn"],
+    "compat.matmul": ["parallel_linear", "parallel_matmul"],
+    "head.counting": ["TokenCount", "count_tokens"],
+    "head.cross_entropy": ["linear_cross_entropy", "vocab_parallel_cross_entropy"],
+    "head.decoding": ["linear_sample", "linear_top_k"],
+    "head.distillation": ["linear_distillation"],
+    "head.log_probs": ["LogProbs", "linear_log_probs"],
+}
+_SUBPACKAGES = ["comm", "nn"]
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = [
+    "FusedHeadAndCrossEntropy",
+    "LogProbs",
+    "TokenCount",
+    "comm",
+    "count_tokens",
+    "fused_head_and_loss_fn",
+    "init",
+    "linear_cross_entropy",
+    "linear_distillation",
+    "linear_log_probs",
+    "linear_sample",
+    "linear_top_k",
+    "nn",
+    "parallel_linear",
+    "parallel_matmul",
+    "shard_range",
+    "tensor_parallel_group",
+    "vocab_parallel_cross_entropy",
+]
+
+if TYPE_CHECKING:
+    from paddle_tp import comm, nn
+    from paddle_tp.comm import init, shard_range, tensor_parallel_group
+    from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
+    from paddle_tp.compat.matmul import parallel_linear, parallel_matmul
+    from paddle_tp.head.counting import TokenCount, count_tokens
+    from paddle_tp.head.cross_entropy import linear_cross_entropy, vocab_parallel_cross_entropy
+    from paddle_tp.head.decoding import linear_sample, linear_top_k
+    from paddle_tp.head.distillation import linear_distillation
+    from paddle_tp.head.log_probs import LogProbs, linear_log_probs
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'paddle_tp' has no attribute {name!r}")
+        _require_paddle()
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"paddle_tp.{name}")
+        value = globals()[name] = getattr(
+            importlib.import_module(f"paddle_tp.{_HOMES[name]}"), name
+        )
+        return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

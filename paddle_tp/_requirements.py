@@ -1,0 +1,27 @@
+"""Says what to install when Paddle is missing or too old."""
+
+_ADVICE = (
+    "For CPUs run `pip install 'paddlepaddle>=3.0'`. For GPUs and XPUs follow "
+    "https://www.paddlepaddle.org.cn/en/install/quick, since those wheels are not on PyPI."
+)
+
+
+class PaddleMissingError(ImportError):
+    """No usable Paddle is installed."""
+
+
+def require_paddle() -> None:
+    try:
+        import paddle
+    except ModuleNotFoundError as error:
+        if error.name != "paddle":
+            raise
+        raise PaddleMissingError(
+            f"paddle_tp needs PaddlePaddle 3.0 or later, and none is installed. {_ADVICE}"
+        ) from None
+    # Builds from source call themselves 0.0.0, and pass.
+    version = getattr(paddle, "__version__", "of an unknown version")
+    if not version[0].isdigit() or version.startswith(("1.", "2.")):
+        raise PaddleMissingError(
+            f"paddle_tp needs PaddlePaddle 3.0 or later, and found paddle {version}. {_ADVICE}"
+        )
