@@ -1,0 +1,88 @@
+"""Input checks that fail on every rank together, so that none is left waiting."""
+
+import hashlib
+import json
+from types import TracebackType
+
+import numpy as np
+import paddle
+
+from paddle_tp._paddle import Group, eager_mode
+from paddle_tp.comm import transport
+
+_SLOTS = 10  # numbers that a rank can tell; fixed, since a failing rank must send as many
+_REPORT_BYTES = 4096
+
+
+class Agreement:
+    """A block of checks that ends with one small all-gather.
+
+    If the block raises on any rank, or the ranks differ in what they passed to `same`, it raises
+    on all of them. Otherwise `told[r]` holds what rank r passed to `tell`. While a static graph
+    is traced, the exchange happens at once and is no part of the graph.
+    """
+
+    def __init__(self, group: Group | None) -> None:
+        self._group = group
+        self._facts: dict[str, str] = {}
+        self._numbers: list[int] = []
+        self.told: list[list[int]] = []
+
+    def same(self, **facts: object) -> None:
+        if self._group is not None:
+            self._facts.update({name: _describe(fact) for name, fact in facts.items()})
+
+    def tell(self, *numbers: int) -> None:
+        self._numbers += numbers
+
+    def __enter__(self) -> "Agreement":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._group is None or not isinstance(error, Exception | None):
+            self.told = [self._numbers]
+            return
+        message = np.zeros(2 + _SLOTS, np.int64)
+        message[:2] = error is not None, checksum(json.dumps(self._facts).encode())
+        message[2 : 2 + len(self._numbers)] = self._numbers
+        table = self._exchange(message)
+        if table[:, 0].any() or (table[:, 1] != table[0, 1]).any():
+            problem = self._explain(error)
+            if error is None:
+                raise problem
+        self.told = table[:, 2 : 2 + len(self._numbers)].tolist()
+
+    def _explain(self, error: BaseException | None) -> Exception:
+        """A second exchange, of text, once every rank knows that something is wrong."""
+        own = self._facts if error is None else [isinstance(error, TypeError), str(error)[:300]]
+        text = json.dumps(own).encode().ljust(_REPORT_BYTES)
+        table = self._exchange(np.frombuffer(text, np.int64))
+        reports = [json.loads(row.tobytes()) for row in table]
+        for rank, report in enumerate(reports):
+            if isinstance(report, list):
+                kind = TypeError if report[0] else ValueError
+                return kind(f"Rank {rank} of the group refused its input: {report[1]}")
+        first = reports[0]
+        rank, other = next((r, report) for r, report in enumerate(reports) if report != first)
+        name = next(name for name in first | other if first.get(name) != other.get(name))
+        return ValueError(
+            f"{name} must be the same on every rank of the group, but rank 0 has "
+            f"{first.get(name)} and rank {rank} has {other.get(name)}."
+        )
+
+    def _exchange(self, message: np.ndarray) -> np.ndarray:
+        with eager_mode():
+            return transport.start_stack(paddle.to_tensor(message), self._group)().numpy()
+
+
+def checksum(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "big")
+
+
+def _describe(fact: object) -> str:
+    if not isinstance(fact, np.ndarray):
+        return repr(fact)[:100]
+    extent = f" from {fact.min()} to {fact.max()}" if fact.size else ""
+    return f"{fact.size} values{extent} (checksum {checksum(fact.tobytes()):x})"

@@ -1,0 +1,191 @@
+"""Differentiable collectives.
+
+One rule fixes their gradients: a value that every rank holds carries its full gradient on every
+rank. Three pairs follow, and each op's backward is its partner:
+
+    copy        <->  all_reduce
+    split       <->  gather
+    all_gather  <->  reduce_scatter
+
+With `group=None`, or a group of one, each returns its input.
+"""
+
+from collections.abc import Callable, Sequence
+
+from paddle import Tensor
+
+from paddle_tp import _checks
+from paddle_tp._autograd import custom_gradient, needs_gradient, refuse_second_backward
+from paddle_tp._paddle import Group, c_identity, dtype_name, entry_point, in_static_graph
+from paddle_tp._tensors import FLOATS, check_tensor
+from paddle_tp.comm import transport
+from paddle_tp.comm.agreement import Agreement
+from paddle_tp.comm.groups import check_group, is_gloo, shard_sizes
+
+_DTYPES = (*FLOATS, "int64", "int32")
+
+
+@entry_point
+def copy(x: Tensor, group: Group | None) -> Tensor:
+    """Hand a value that all ranks hold to work that differs between them.
+
+    Each rank's gradient is then only its share, so backward sums them.
+    Nothing is sent forward; one all-reduce backward.
+    """
+    check_tensor("x", x, _DTYPES)
+    if (group := check_group(group)) is None or not needs_gradient(x):
+        return x
+    if is_gloo(group) or in_static_graph() or 0 in x.shape:
+        return _pair(x, lambda x: x, lambda g: transport.start_all_reduce(g, group)())
+
+    def own_gradient(gradient: Tensor) -> Tensor:
+        # `_c_identity` reduces its gradient in place, and other consumers may share that tensor.
+        transport.note("all_reduce", gradient, group)
+        return gradient.contiguous().clone()
+
+    y = refuse_second_backward(c_identity(x, group))
+    y.register_hook(own_gradient)
+    return y
+
+
+@entry_point
+def all_reduce(x: Tensor, group: Group | None) -> Tensor:
+    """Sum the ranks' partial results, which must have one shape.
+
+    One all-reduce forward; nothing is sent backward.
+    """
+    check_tensor("x", x, _DTYPES)
+    if (group := check_group(group)) is None:
+        return x
+    return _pair(x, lambda x: transport.start_all_reduce(x, group)(), lambda g: g)
+
+
+@entry_point
+def split(
+    x: Tensor, group: Group | None, axis: int = 0, sizes: Sequence[int] | None = None
+) -> Tensor:
+    """Keep this rank's part of a value that all ranks hold: [n] -> [n / P] along `axis`.
+
+    The parts have the given `sizes`, or else those of `shard_range`.
+    Nothing is sent forward; one all-gather backward.
+    """
+    axis = _check_axis(x, axis)
+    if (group := check_group(group)) is None:
+        return x
+    parts = _parts_of_whole(x, group, axis, sizes)
+    return _pair(
+        x,
+        lambda x: transport.own_part(x, group, axis, parts),
+        lambda g: transport.start_all_gather(g, group, axis, parts)(),
+    )
+
+
+@entry_point
+def gather(
+    x: Tensor, group: Group | None, axis: int = 0, sizes: Sequence[int] | None = None
+) -> Tensor:
+    """Join the ranks' parts for work that all ranks repeat: [n / P] -> [n] along `axis`.
+
+    Every rank then has the whole gradient, so backward only keeps its part.
+    One all-gather forward, after a small exchange of shapes unless `sizes` is given.
+    """
+    if (group := check_group(group)) is None:
+        _check_axis(x, axis)
+        return x
+    axis, parts = sizes_of_parts(x, group, axis, sizes)
+    return _pair(
+        x,
+        lambda x: transport.start_all_gather(x, group, axis, parts)(),
+        lambda g: transport.own_part(g, group, axis, parts),
+    )
+
+
+@entry_point
+def all_gather(
+    x: Tensor, group: Group | None, axis: int = 0, sizes: Sequence[int] | None = None
+) -> Tensor:
+    """Join the ranks' parts for work that differs between them: [n / P] -> [n] along `axis`.
+
+    Each rank goes on with its own weight shard, so backward sums the ranks' gradients before it
+    keeps its part. Forward is as in `gather`; one reduce-scatter backward.
+    """
+    if (group := check_group(group)) is None:
+        _check_axis(x, axis)
+        return x
+    axis, parts = sizes_of_parts(x, group, axis, sizes)
+    return _pair(
+        x,
+        lambda x: transport.start_all_gather(x, group, axis, parts)(),
+        lambda g: transport.start_reduce_scatter(g, group, axis, parts)(),
+    )
+
+
+@entry_point
+def reduce_scatter(
+    x: Tensor, group: Group | None, axis: int = 0, sizes: Sequence[int] | None = None
+) -> Tensor:
+    """Sum the ranks' partial results and keep this rank's part: [n] -> [n / P] along `axis`.
+
+    The parts are as in `split`. One reduce-scatter forward, one all-gather backward.
+    """
+    axis = _check_axis(x, axis)
+    if (group := check_group(group)) is None:
+        return x
+    parts = _parts_of_whole(x, group, axis, sizes)
+    return _pair(
+        x,
+        lambda x: transport.start_reduce_scatter(x, group, axis, parts)(),
+        lambda g: transport.start_all_gather(g, group, axis, parts)(),
+    )
+
+
+def sizes_of_parts(
+    x: Tensor, group: Group, axis: int, sizes: Sequence[int] | None
+) -> tuple[int, list[int]]:
+    """The axis, made non-negative, and every rank's size along it."""
+    if sizes is not None:
+        axis = _check_axis(x, axis)
+        parts = _check_sizes(sizes, group)
+        if x.shape[axis] != parts[group.rank]:
+            raise ValueError(
+                f"sizes gives rank {group.rank} {parts[group.rank]} entries along axis {axis}, "
+                f"but its x has shape {list(x.shape)}."
+            )
+        return axis, parts
+    with Agreement(group) as agreement:
+        axis = _check_axis(x, axis)
+        other_axes = [n for i, n in enumerate(x.shape) if i != axis]
+        agreement.same(axis=axis, dtype=dtype_name(x), **{"The shape off the axis": other_axes})
+        agreement.tell(x.shape[axis])
+    return axis, [size for (size,) in agreement.told]
+
+
+def _pair(
+    x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
+) -> Tensor:
+    return custom_gradient(forward, lambda gradient: [backward(gradient)], [x])
+
+
+def _check_axis(x: Tensor, axis: int) -> int:
+    check_tensor("x", x, _DTYPES)
+    ndim = len(x.shape)
+    if not -ndim <= _checks.integer("axis", axis) < ndim:
+        raise ValueError(f"axis is {axis}, but x has shape {list(x.shape)}.")
+    if x.shape[axis] < 0:
+        raise ValueError(f"A static graph must know the size of axis {axis} to split or join it.")
+    return axis % ndim
+
+
+def _check_sizes(sizes: Sequence[int], group: Group) -> list[int]:
+    if not isinstance(sizes, Sequence) or len(sizes) != group.nranks:
+        raise ValueError(f"sizes must list one size for each of {group.nranks} ranks, got {sizes}.")
+    return [_checks.integer("Each of sizes", size, minimum=0) for size in sizes]
+
+
+def _parts_of_whole(x: Tensor, group: Group, axis: int, sizes: Sequence[int] | None) -> list[int]:
+    if sizes is None:
+        return shard_sizes(x.shape[axis], group.nranks)
+    parts = _check_sizes(sizes, group)
+    if sum(parts) != x.shape[axis]:
+        raise ValueError(f"sizes add up to {sum(parts)}, but axis {axis} has {x.shape[axis]}.")
+    return parts

@@ -1,0 +1,53 @@
+"""Repairs that let fleet run on CPU ranks. Only `init` applies them, and only on gloo."""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from paddle_tp import _paddle
+from paddle_tp._paddle import core
+from paddle_tp.comm import fleet_ops
+
+_PORT_ATTEMPTS = 5
+
+
+def repair(strategy: Any) -> None:
+    # Fleet's broadcast of a model's inputs moves them to a GPU first.
+    strategy.hybrid_configs["mp_configs"].need_broadcast_data = False
+    _paddle.wrap_process_group_factory(_with_own_store)
+    fleet_ops.install()
+
+
+def _with_own_store(create: Callable[..., Any]) -> Callable[..., Any]:
+    """Gloo groups that share a store overwrite each other's addresses, from four ranks up."""
+
+    def create_group(
+        backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        if backend == "gloo":
+            store = _own_store(store, f"paddle_tp/store/{name}", rank, size)
+        return create(backend, store, rank, size, name, *args, **kwargs)
+
+    return create_group
+
+
+def _own_store(directory: Any, key: str, rank: int, size: int) -> Any:
+    """A store served by the group's first rank, which lists its address in `directory`."""
+    if rank > 0:
+        host, port = directory.get(key).decode().rsplit(":", 1)
+        return core.TCPStore(host, int(port), False, 0)
+    host = os.environ["PADDLE_CURRENT_ENDPOINT"].rsplit(":", 1)[0]
+    for attempts_left in reversed(range(_PORT_ATTEMPTS)):
+        with socket.socket() as probe:
+            probe.bind((host, 0))
+            port = probe.getsockname()[1]
+        try:
+            # With a world size of 0 the store waits for nobody.
+            store = core.TCPStore(host, port, True, 0)
+            break
+        except ValueError:  # another process took the port in between
+            if not attempts_left:
+                raise
+    directory.set(key, f"{host}:{port}")
+    return store
