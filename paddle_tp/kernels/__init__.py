@@ -1,0 +1,1 @@
+"""The back ends: matmuls and row passes over one chunk of logits."""

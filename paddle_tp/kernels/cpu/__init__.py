@@ -1,0 +1,1 @@
+"""The CPU back end: SciPy's BLAS and a C row kernel, on Paddle's own memory."""

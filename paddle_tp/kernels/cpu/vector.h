@@ -1,0 +1,78 @@
+/* Vector arithmetic on LANES floats, in GCC's and Clang's vector extensions.
+ * rows.c includes this once for each instruction set, with NAME, LANES and FMA defined. */
+
+#define floats NAME(floats)
+#define ints NAME(ints)
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define AT(pointer) (*(floats *)(pointer))
+#define SPLAT(x) ((float)(x) - (floats){0})
+#define SELECT(mask, a, b) ((floats)(((mask) & (ints)(a)) | (~(mask) & (ints)(b))))
+#define KEEP(mask, a) ((floats)((mask) & (ints)(a)))
+
+/* Ignores NaN in `a`. */
+INLINE floats NAME(larger)(floats a, floats b) { return SELECT(a > b, a, b); }
+
+INLINE float NAME(lane_max)(floats x) {
+    float top = x[0];
+    for (int i = 1; i < LANES; i++) top = x[i] > top ? x[i] : top;
+    return top;
+}
+
+INLINE double NAME(lane_sum)(floats x) {
+    double sum = 0;
+    for (int i = 0; i < LANES; i++) sum += x[i];
+    return sum;
+}
+
+/* Splits exp(x) into power * (1 + result), with power = 2^n and |x - n ln 2| <= ln 2 / 2.
+ * The Taylor series to r^7 is then off by less than 1e-8. */
+INLINE floats NAME(exp_parts)(floats x, floats *power) {
+    const floats rounder = SPLAT(0x1.8p23f); /* adding it leaves an integer in the low bits */
+    floats shifted = FMA(x, SPLAT(M_LOG2E), rounder);
+    floats n = shifted - rounder;
+    floats r = FMA(n, SPLAT(-0x1.62ep-1f), x); /* ln 2 in two parts, the first product exact */
+    r = FMA(n, SPLAT(0x1.62ep-1 - M_LN2), r);
+    *power = (floats)((((ints)shifted + 127) & 255) << 23);
+    /* Terms are paired, since the length of the chain of dependencies sets the speed. */
+    floats square = r * r;
+    floats low = FMA(r, SPLAT(1.0 / 6), SPLAT(0.5));
+    floats middle = FMA(r, SPLAT(1.0 / 120), SPLAT(1.0 / 24));
+    floats high = FMA(r, SPLAT(1.0 / 5040), SPLAT(1.0 / 720));
+    return FMA(square * square, FMA(square, high, middle), FMA(square, low, r));
+}
+
+/* exp(x) for x up to about 0. NaN stays NaN. Tiny results become 0, because denormal numbers
+ * would slow the matmuls that follow. */
+INLINE floats NAME(exp)(floats x) {
+    floats power, rest = NAME(exp_parts)(x, &power);
+    power = KEEP(~(x < SPLAT(-50)), power);
+    return KEEP(~(x < SPLAT(-50)), FMA(power, rest, power));
+}
+
+/* tanh(x) and its slope, from exp(-2|x|) - 1 so that both keep their relative accuracy. */
+INLINE floats NAME(tanh)(floats x, floats *slope) {
+    ints sign = (ints)x & INT32_MIN;
+    floats size = (floats)((ints)x ^ sign);
+    ints flat = size > SPLAT(12);
+    floats power, rest = NAME(exp_parts)(SELECT(flat, SPLAT(12), size) * -2.0f, &power);
+    floats less_one = FMA(power, rest, power - 1.0f);
+    floats inverse = 1.0f / (less_one + 2.0f);
+    *slope = KEEP(~flat, FMA(power, rest, power) * 4.0f * inverse * inverse);
+    return (floats)((ints)((0.0f - less_one) * inverse) | sign);
+}
+
+/* log(exp(a) + exp(b)), with log(1 + e) as the series of 2 atanh(e / (2 + e)). */
+INLINE floats NAME(log_add_exp)(floats a, floats b) {
+    floats e = NAME(exp)((floats)((ints)(a - b) | INT32_MIN));
+    floats u = e / (e + 2.0f), square = u * u, series = SPLAT(2.0 / 13);
+    for (int k = 11; k > 0; k -= 2) series = FMA(square, series, SPLAT(2.0 / k));
+    return FMA(u, series, NAME(larger)(a, b));
+}
+
+/* probability * x, where 0 * inf is 0: a bias of -inf rules an entry out. */
+INLINE floats NAME(weighted)(floats probability, floats x) {
+    return KEEP(probability != SPLAT(0), probability * x);
+}

@@ -1,0 +1,50 @@
+"""Picks the back end for a call."""
+
+from typing import Protocol
+
+from paddle import Tensor
+
+from paddle_tp._paddle import device_type, in_static_graph
+from paddle_tp.kernels.cpu import blas, rows
+from paddle_tp.kernels.cpu.backend import CpuBackend
+from paddle_tp.kernels.interface import Array, Backend
+from paddle_tp.kernels.portable import PortableBackend
+
+NAMES = ("cuda", "cpu", "portable")  # fastest first
+
+
+class PaddleBackend(Backend, Protocol):
+    """A back end whose arrays can share memory with Paddle's tensors."""
+
+    def from_tensor(self, tensor: Tensor) -> Array: ...
+
+    def to_tensor(self, array: Array) -> Tensor: ...
+
+
+def obstacle(name: str, dtype: str, device: str) -> str | None:
+    """Why this back end cannot serve such inputs here, or None if it can."""
+    if name == "portable":
+        return None
+    if in_static_graph():
+        return "a static graph holds only Paddle's own ops"
+    if name == "cuda":
+        return "this release has no CUDA kernels"
+    if device != "cpu" or device_type() != "cpu":
+        return f"it needs tensors on a CPU that is the current device, not on {device_type()}"
+    if dtype == "float64":
+        return "it computes in float32, and the inputs are float64"
+    try:
+        rows.load_library()
+        blas.load_sgemm()
+    except (OSError, ImportError) as error:
+        return str(error)
+    return None
+
+
+def select_backend(name: str | None, dtype: str, device: str) -> PaddleBackend:
+    """The named back end, or the fastest that can serve activations of `dtype` on `device`."""
+    if name is None:
+        name = next(name for name in NAMES if obstacle(name, dtype, device) is None)
+    elif (reason := obstacle(name, dtype, device)) is not None:
+        raise ValueError(f"backend={name!r} cannot run: {reason}. backend=None picks one that can.")
+    return CpuBackend() if name == "cpu" else PortableBackend(dtype, device)
