@@ -1,0 +1,89 @@
+"""Per-token log-probabilities and entropy, for DPO, GRPO and evaluation."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_tp._paddle import entry_point, in_static_graph, without_amp
+from paddle_tp._tensors import narrow
+from paddle_tp.comm.groups import GroupArgument
+from paddle_tp.head import eager, graph
+from paddle_tp.head.objectives import LogProbabilities
+from paddle_tp.head.operands import Head
+from paddle_tp.head.plan import make_plan
+from paddle_tp.head.targets import Targets
+
+
+@dataclass(frozen=True)
+class LogProbs:
+    """Each has the labels' shape. Where a token does not count, the floats are 0."""
+
+    log_probs: Tensor  # of the label
+    entropy: Tensor | None  # None unless asked for
+    logsumexp: Tensor
+    prediction: Tensor  # int64: the likeliest id, the lowest in a tie; or else `ignore_index`
+
+
+@entry_point
+def linear_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    *,
+    entropy: bool = False,
+    transpose_y: bool = False,
+    ignore_index: int = -100,
+    token_weight: Tensor | None = None,
+    shift: bool = False,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    group: GroupArgument = "auto",
+    vocab_size: int | None = None,
+    sequence_parallel: bool = False,
+    chunk_size: int | None = None,
+    backend: str | None = None,
+) -> LogProbs:
+    """What the softmax of `hidden @ weight + bias` says of each token, in one pass.
+
+    The three float results are differentiable, and `token_weight` multiplies each. The other
+    arguments are those of `linear_cross_entropy`. A step costs four matmuls; with a frozen head
+    it costs two, as long as only `log_probs` reaches the loss.
+    """
+    plan = make_plan(
+        [Head(hidden, weight, bias)],
+        Targets(labels, token_weight),
+        group,
+        entropy=entropy,
+        transpose_y=transpose_y,
+        ignore_index=ignore_index,
+        shift=shift,
+        softcap=softcap,
+        temperature=temperature,
+        vocab_size=vocab_size,
+        sequence_parallel=sequence_parallel,
+        chunk_size=chunk_size,
+        backend=backend,
+    )
+    plan.require_small_ids()
+    objective = partial(LogProbabilities, plan.backend, plan.shard, entropy=plan.options.entropy)
+    with without_amp():
+        if in_static_graph():
+            traced = graph.TracedTokens(plan)
+            table, counts = traced.results(objective), traced.like_labels(traced.counts)
+            rows = [traced.like_labels(traced.weighted(table[i])) for i in range(3)]
+            rows.append(traced.like_labels(table[3]))
+        else:
+            labels = plan.backend.upload(plan.tokens.labels)
+            table = eager.per_token(plan, objective(labels), outputs=4, weighted=3)
+            rows = [narrow(table, 0, i, i + 1).reshape(plan.shape) for i in range(4)]
+            mask = np.zeros(plan.shape, bool)
+            mask.flat[plan.tokens.rows] = True
+            counts = paddle.to_tensor(mask)
+        ids = rows[3].detach().astype("int64")
+        if 0 not in plan.shape:
+            ids = paddle.where(counts, ids, paddle.full_like(ids, plan.options.ignore_index))
+    return LogProbs(rows[0], rows[2] if entropy else None, rows[1], ids)

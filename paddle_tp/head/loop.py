@@ -1,0 +1,114 @@
+"""The chunk loop. It imports no framework, so one loop serves every device and every loss.
+
+For each chunk of tokens, a *source* makes the logits, and an *objective* reduces them to a few
+numbers per token, which is all that ranks exchange. If gradients are wanted, the objective then
+turns the logits into their own gradient, in place, and the source carries that back to its inputs.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from paddle_tp.kernels.interface import Array, Backend
+
+# Starts gathering every rank's array along a new first axis. Call the result to wait for it.
+Exchange = Callable[[Array], Callable[[], Array]]
+
+
+def no_exchange(array: Array) -> Callable[[], Array]:
+    return lambda: array[None]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's part of the true vocabulary: ids `start` to `start + width` of `vocab`."""
+
+    start: int
+    width: int
+    vocab: int
+    exchange: Exchange = no_exchange
+
+
+class Source(Protocol):
+    def logits(self, rows: Array) -> Any:
+        """What the objective reads for these tokens; None on a rank with an empty shard."""
+
+    def backpropagate(self, rows: Array, gradient: Array) -> None: ...
+
+
+class Objective(Protocol):
+    """`span` is a chunk's place among the tokens that count."""
+
+    # Rows of per-token results: the caller's outputs first, then what `gradient` needs.
+    size: int
+
+    def score(self, logits: Any, span: slice) -> Callable[[], Sequence[Array]]:
+        """Start on a chunk. Call the result to wait for other ranks and get its `size` rows."""
+
+
+class Differentiable(Objective, Protocol):
+    def gradient(self, logits: Any, span: slice, results: Array, upstream: Array) -> Array:
+        """The logits' gradient, where `upstream[i]` is that of `results[i]`."""
+
+
+@dataclass(frozen=True)
+class ChunkLoop:
+    backend: Backend
+    rows: Array  # of the tokens that count
+    chunk_size: int
+
+    def evaluate(self, source: Source, objective: Objective) -> Array:
+        """The objective's results, [size, tokens]. One matmul a chunk."""
+        results = self.backend.zeros((objective.size, self.rows.shape[0]))
+        with np.errstate(all="ignore"):
+            for span in self._spans():
+                pending = objective.score(source.logits(self.rows[span]), span)
+                results[:, span] = self.backend.xp.stack(pending())
+        return results
+
+    def evaluate_with_gradients(
+        self, source: Source, objective: Differentiable, upstream: Array
+    ) -> Array:
+        """As `evaluate`, when the results' gradient is known already. Up to three matmuls."""
+        results = self.backend.zeros((objective.size, self.rows.shape[0]))
+        ready: list[tuple[Array, Array]] = []  # a chunk that awaits its gradient matmuls
+        with np.errstate(all="ignore"):
+            for span in self._spans():
+                logits = source.logits(self.rows[span])
+                pending = objective.score(logits, span)
+                if ready:  # the previous chunk's matmuls hide this one's exchange
+                    source.backpropagate(*ready.pop())
+                results[:, span] = scored = self.backend.xp.stack(pending())
+                if logits is not None:
+                    rows = self.rows[span]
+                    ready.append(
+                        (rows, objective.gradient(logits, span, scored, upstream[:, span]))
+                    )
+                del logits
+                if ready and not self.backend.overlaps:
+                    source.backpropagate(*ready.pop())
+            if ready:
+                source.backpropagate(*ready.pop())
+        return results
+
+    def differentiate(
+        self, source: Source, objective: Differentiable, results: Array, upstream: Array
+    ) -> None:
+        """Gradients for earlier results, from logits made anew. Ranks exchange nothing."""
+        with np.errstate(all="ignore"):
+            for span in self._spans():
+                if (logits := source.logits(self.rows[span])) is not None:
+                    gradient = objective.gradient(logits, span, results[:, span], upstream[:, span])
+                    source.backpropagate(self.rows[span], gradient)
+                    del logits, gradient
+
+    def _spans(self) -> Iterator[slice]:
+        """As few chunks as `chunk_size` allows, evened out, since a short matmul is slow."""
+        tokens = self.rows.shape[0]
+        chunks = -(-tokens // self.chunk_size)
+        size = -(-tokens // chunks) if tokens else 1
+        if (rounded := -(-size // 64) * 64) <= self.chunk_size:
+            size = rounded
+        return (slice(start, min(start + size, tokens)) for start in range(0, tokens, size))

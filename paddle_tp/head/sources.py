@@ -1,0 +1,86 @@
+"""Where a chunk's logits come from, and where their gradient goes. Imports no framework."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paddle_tp.kernels.interface import Array, Backend, Logits, Transform
+
+
+class LinearSource:
+    """logits = hidden @ weight + bias, over this rank's first `width` vocabulary entries.
+
+    `gradients` collects those of (hidden, weight, bias) that are `wanted`. Hidden's is only this
+    rank's share.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        inputs: tuple[Array, Array, Array | None],
+        wanted: Sequence[bool],
+        transpose_y: bool,
+        width: int,
+        transform: Transform,
+    ) -> None:
+        self.backend, self.transform = backend, transform
+        self.hidden, weight, bias = inputs
+        self.projection = backend.projection(weight, transpose_y, width) if width else None
+        self.bias = bias[:width] if width and bias is not None else None
+        self.gradients = [
+            backend.zeros(tuple(x.shape)) if on and x is not None else None
+            for x, on in zip(inputs, wanted, strict=True)
+        ]
+
+    def logits(self, rows: Array) -> Logits | None:
+        if self.projection is None:
+            return None
+        raw = self.projection.logits(self.backend.take(self.hidden, rows))
+        return Logits(raw, self.bias, self.transform)
+
+    def backpropagate(self, rows: Array, gradient: Array) -> None:
+        assert self.projection is not None
+        hidden, weight, bias = self.gradients
+        if hidden is not None:
+            self.backend.put(hidden, rows, self.projection.input_gradient(gradient))
+        if weight is not None:
+            x = self.backend.take(self.hidden, rows)
+            self.projection.add_weight_gradient(weight, gradient, x)
+        if bias is not None:
+            self.backend.add_bias_gradient(bias, gradient)
+
+
+class StoredSource:
+    """Logits that exist already. Each chunk is a copy, so the caller's stay as they are."""
+
+    def __init__(
+        self, backend: Backend, logits: Array, wanted: bool, width: int, transform: Transform
+    ) -> None:
+        self.backend, self.stored, self.width, self.transform = backend, logits, width, transform
+        self.gradients = [backend.zeros(tuple(logits.shape)) if wanted else None]
+
+    def logits(self, rows: Array) -> Logits | None:
+        if not self.width:
+            return None
+        return Logits(self.backend.take(self.stored, rows)[:, : self.width], None, self.transform)
+
+    def backpropagate(self, rows: Array, gradient: Array) -> None:
+        self.backend.put(self.gradients[0], rows, gradient)
+
+
+@dataclass(frozen=True)
+class PairSource:
+    """A student's and a teacher's logits. Only the student learns."""
+
+    student: LinearSource | StoredSource
+    teacher: LinearSource | StoredSource
+
+    @property
+    def gradients(self) -> list[Array | None]:
+        return self.student.gradients
+
+    def logits(self, rows: Array) -> tuple[Logits, Logits | None] | None:
+        student = self.student.logits(rows)
+        return None if student is None else (student, self.teacher.logits(rows))
+
+    def backpropagate(self, rows: Array, gradient: Array) -> None:
+        self.student.backpropagate(rows, gradient)
