@@ -1,0 +1,1 @@
+"""PaddleNLP's names and signatures."""

@@ -1,0 +1,68 @@
+"""PaddleNLP's `parallel_matmul` and `parallel_linear`."""
+
+from collections.abc import Callable
+
+from paddle import Tensor
+
+from paddle_tp._paddle import Group, device_type, entry_point, in_static_graph
+from paddle_tp.comm.groups import tensor_parallel_group
+from paddle_tp.ops.matmul import check_linear, column_parallel_linear
+
+_NAMES = ("lm_output", "logit_weights")
+
+
+@entry_point
+def parallel_matmul(
+    lm_output: Tensor,
+    logit_weights: Tensor,
+    tensor_parallel_output: bool = True,
+    training: bool = True,
+) -> Tensor:
+    """Logits from a [V, H] weight, or from this rank's [V / P, H] shard of it.
+
+    The weight is a shard if fleet's tensor degree is above 1 and it `is_distributed`. A static
+    graph loses that flag, so there the degree alone decides. A shard's logits are gathered unless
+    `tensor_parallel_output`. On an XPU that has `paddle_xpu`, its `parallel_matmul` does the
+    work; `training` is only for that.
+    """
+    if device_type() == "xpu" and (layer := _xpu_layer()) is not None:
+        return layer()(
+            lm_output,
+            logit_weights,
+            tensor_parallel_output=tensor_parallel_output,
+            training=training,
+        )
+    return _logits(lm_output, logit_weights, None, True, tensor_parallel_output)
+
+
+@entry_point
+def parallel_linear(
+    lm_output: Tensor,
+    logit_weights: Tensor,
+    bias: Tensor | None,
+    tensor_parallel_output: bool = True,
+) -> Tensor:
+    """As `parallel_matmul`, for an [H, V] weight and a bias that is sharded with it."""
+    return _logits(lm_output, logit_weights, bias, False, tensor_parallel_output)
+
+
+def _logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None, transpose_y: bool, keep_sharded: bool
+) -> Tensor:
+    check_linear(_NAMES, x, weight, bias, transpose_y)
+    return column_parallel_linear(
+        x, weight, bias, _group_of(weight), transpose_y=transpose_y, gather_output=not keep_sharded
+    )
+
+
+def _group_of(weight: Tensor) -> Group | None:
+    sharded = in_static_graph() or getattr(weight, "is_distributed", False)
+    return tensor_parallel_group() if sharded else None
+
+
+def _xpu_layer() -> Callable[[], Callable[..., Tensor]] | None:
+    try:
+        from paddle_xpu.layers.nn import parallel_matmul as layer
+    except ImportError:
+        return None
+    return layer

@@ -1,0 +1,1 @@
+"""Sharded matmuls and the vocabulary-parallel embedding, as functions."""
