@@ -1,0 +1,1 @@
+"""The `paddle-tp` command."""
