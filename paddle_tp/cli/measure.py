@@ -1,0 +1,89 @@
+"""Times one step and finds its peak memory. Imports no framework, so that peers can use it."""
+
+import ctypes
+import gc
+import math
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A head's inputs, in float32."""
+
+    hidden: np.ndarray  # [N, H]
+    weight: np.ndarray  # [V, H], as a tied embedding has it
+    labels: np.ndarray
+
+    @classmethod
+    def random(cls, tokens: int, hidden: int, vocab: int, seed: int = 0) -> "Problem":
+        """Logits have a deviation of 1."""
+        rng = np.random.default_rng(seed)
+        weight = rng.standard_normal((vocab, hidden), np.float32)
+        weight /= math.sqrt(hidden)
+        states = rng.standard_normal((tokens, hidden), np.float32)
+        return cls(states, weight, rng.integers(0, vocab, tokens))
+
+
+@dataclass(frozen=True)
+class Step:
+    run: Callable[[], Any]  # it frees its gradients before it returns
+    gradient_bytes: int
+
+
+class HostMemory:
+    """The process's resident memory."""
+
+    def start(self) -> int:
+        gc.collect()
+        if sys.platform != "linux":  # the peak cannot be reset, so earlier peaks may hide this one
+            return self.peak()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        return self._status("VmRSS")
+
+    def peak(self) -> int:
+        if sys.platform != "linux":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return self._status("VmHWM")
+
+    def _status(self, field: str) -> int:
+        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
+def measure(step: Step, repeats: int, memory: HostMemory | None = None) -> dict[str, float]:
+    """The fastest of `repeats` runs, and their peak memory beyond inputs and gradients."""
+    memory = memory or HostMemory()
+    before, seconds = memory.start(), []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        step.run()
+        seconds.append(time.perf_counter() - start)
+    extra = max(memory.peak() - before - step.gradient_bytes, 0)
+    return {"seconds": min(seconds), "extra_mib": extra / MIB}
+
+
+def cpu_floor(problem: Problem, dtype: str = "float32", gradients: bool = True) -> Step:
+    """The bare matmuls through NumPy's BLAS, into arrays that exist and have been touched."""
+    wide = np.float64 if dtype == "float64" else np.float32  # a CPU computes halves in float32
+    x, weight = problem.hidden.astype(wide), problem.weight.astype(wide)
+    logits = np.ones((len(x), len(weight)), wide)
+    of_x, of_weight = np.ones_like(x), np.ones_like(weight)
+
+    def run() -> None:
+        np.matmul(x, weight.T, out=logits)
+        if gradients:
+            np.matmul(logits, weight, out=of_x)
+            np.matmul(logits.T, x, out=of_weight)
+
+    return Step(run, 0)
