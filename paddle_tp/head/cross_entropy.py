@@ -38,6 +38,7 @@ def linear_cross_entropy(
     sequence_parallel: bool = False,
     chunk_size: int | None = None,
     backend: str | None = None,
+    sparse_grad: float | None = None,
 ) -> Tensor:
     """The cross entropy of `hidden @ weight + bias`, without ever holding those logits.
 
@@ -86,6 +87,7 @@ def linear_cross_entropy(
         sequence_parallel=sequence_parallel,
         chunk_size=chunk_size,
         backend=backend,
+        sparse_grad=sparse_grad,
     )
     return _cross_entropy(plan)
 

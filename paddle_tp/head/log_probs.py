@@ -46,6 +46,7 @@ def linear_log_probs(
     sequence_parallel: bool = False,
     chunk_size: int | None = None,
     backend: str | None = None,
+    sparse_grad: float | None = None,
 ) -> LogProbs:
     """What the softmax of `hidden @ weight + bias` says of each token, in one pass.
 
@@ -67,6 +68,7 @@ def linear_log_probs(
         sequence_parallel=sequence_parallel,
         chunk_size=chunk_size,
         backend=backend,
+        sparse_grad=sparse_grad,
     )
     plan.require_small_ids()
     objective = partial(LogProbabilities, plan.backend, plan.shard, entropy=plan.options.entropy)

@@ -39,6 +39,7 @@ _OPTIONAL: dict[str, Callable[[str, Any], Any]] = {
     "vocab_size": partial(integer, minimum=1),
     "chunk_size": partial(integer, minimum=1),
     "backend": partial(choice, choices=NAMES),
+    "sparse_grad": partial(number, low=0, high=1, exclusive=True),
     "teacher_transpose_y": flag,
     "teacher_softcap": _scale,
     "top_k": partial(integer, minimum=1),
@@ -62,6 +63,7 @@ class Options:
     sequence_parallel: bool = False
     chunk_size: int | None = None
     backend: str | None = None
+    sparse_grad: float | None = None
     entropy: bool = False
     divergence: str = "forward_kl"
     beta: float = 0.5
