@@ -1,5 +1,6 @@
 """Picks the back end for a call."""
 
+import warnings
 from typing import Protocol
 
 from paddle import Tensor
@@ -7,6 +8,7 @@ from paddle import Tensor
 from paddle_tp._paddle import device_type, in_static_graph
 from paddle_tp.kernels.cpu import blas, rows
 from paddle_tp.kernels.cpu.backend import CpuBackend
+from paddle_tp.kernels.cuda import availability as cuda
 from paddle_tp.kernels.interface import Array, Backend
 from paddle_tp.kernels.portable import PortableBackend
 
@@ -28,7 +30,7 @@ def obstacle(name: str, dtype: str, device: str) -> str | None:
     if in_static_graph():
         return "a static graph holds only Paddle's own ops"
     if name == "cuda":
-        return "this release has no CUDA kernels"
+        return cuda.mismatch(dtype, device) or cuda.failure(dtype)
     if device != "cpu" or device_type() != "cpu":
         return f"it needs tensors on a CPU that is the current device, not on {device_type()}"
     if dtype == "float64":
@@ -45,6 +47,15 @@ def select_backend(name: str | None, dtype: str, device: str) -> PaddleBackend:
     """The named back end, or the fastest that can serve activations of `dtype` on `device`."""
     if name is None:
         name = next(name for name in NAMES if obstacle(name, dtype, device) is None)
+        if name != "cuda" and not in_static_graph() and cuda.mismatch(dtype, device) is None:
+            warnings.warn(
+                f"paddle_tp is using its slower {name} back end, not the CUDA one: "
+                f"{cuda.failure(dtype)}. Pass backend={name!r} to silence this.",
+                RuntimeWarning,
+                stacklevel=1,  # one place, so that Python shows it once
+            )
     elif (reason := obstacle(name, dtype, device)) is not None:
         raise ValueError(f"backend={name!r} cannot run: {reason}. backend=None picks one that can.")
+    if name == "cuda":
+        return cuda.open_backend(dtype)
     return CpuBackend() if name == "cpu" else PortableBackend(dtype, device)
