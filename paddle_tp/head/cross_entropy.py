@@ -67,6 +67,9 @@ def linear_cross_entropy(
         sequence_parallel: `hidden` is this rank's slice of axis 0; the labels are whole.
         chunk_size: the most tokens whose logits exist at once. None follows a memory budget.
         backend: "portable", "cpu" or "cuda". None picks the fastest that fits.
+        sparse_grad: a probability in (0, 1), such as 2**-12. Gradients then come from the entries
+            at least that likely and from a random sample of the rest: unbiased, and much cheaper
+            for a trained model on the "cpu" back end. The loss stays exact. See docs/sparse.md.
 
     Returns:
         The loss in float32, or in float64 for float64 inputs.
@@ -149,4 +152,4 @@ def _cross_entropy(plan: Plan) -> Tensor:
         class_weight = ClassWeight(
             backend.upload(own), backend.upload(whole[labels]), float(whole.sum())
         )
-    return eager.loss(plan, objective(backend.upload(labels), class_weight))
+    return eager.loss(plan, objective(backend.upload(labels), class_weight, sampler=plan.sampler()))

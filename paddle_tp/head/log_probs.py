@@ -80,7 +80,8 @@ def linear_log_probs(
             rows.append(traced.like_labels(table[3]))
         else:
             labels = plan.backend.upload(plan.tokens.labels)
-            table = eager.per_token(plan, objective(labels), outputs=4, weighted=3)
+            of_labels = objective(labels, sampler=plan.sampler())
+            table = eager.per_token(plan, of_labels, outputs=4, weighted=3)
             rows = [narrow(table, 0, i, i + 1).reshape(plan.shape) for i in range(4)]
             mask = np.zeros(plan.shape, bool)
             mask.flat[plan.tokens.rows] = True

@@ -6,7 +6,9 @@ their float32 sum would lose five digits of p when scores are near 200.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from paddle_tp.head import statistics
 from paddle_tp.head.loop import Shard
@@ -18,6 +20,8 @@ from paddle_tp.kernels.interface import (
     Divergence,
     Extras,
     Logits,
+    Sampling,
+    SamplingBackend,
     Statistics,
 )
 
@@ -30,13 +34,26 @@ class ClassWeight:
 
 
 @dataclass(frozen=True)
+class Sampler:
+    """What one call's `sparse_grad` needs on this rank."""
+
+    backend: SamplingBackend
+    threshold: float
+    offsets: np.ndarray  # one for each token
+
+
+@dataclass(frozen=True)
 class LabelObjective(ABC):
-    """A function of one softmax and one label. It needs one exchange a chunk."""
+    """A function of one softmax and one label. It needs one exchange a chunk.
+
+    The last of its results is S.
+    """
 
     backend: Backend
     shard: Shard
     labels: Array
     class_weight: ClassWeight | None = None
+    sampler: Sampler | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
@@ -62,6 +79,11 @@ class LabelObjective(ABC):
     def gradient(self, logits: Logits, span: slice, results: Array, upstream: Array) -> Array:
         columns = self.labels[span] - self.shard.start
         terms = self.coefficients(results, upstream, span)
+        if sampler := self.sampler:
+            sampling = Sampling(sampler.threshold, results[-1], sampler.offsets[span])
+            sampled = sampler.backend.sampled_gradient(logits, columns, terms, sampling)
+            if sampled is not None:
+                return sampled
         return self.backend.gradient(logits, columns, self.column_weight, terms)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import paddle
 
 from paddle_tp._autograd import needs_gradient
 from paddle_tp._paddle import Group, device_type, dtype_name, in_static_graph
@@ -17,11 +18,12 @@ from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import Agreement, checksum
 from paddle_tp.comm.groups import GroupArgument, resolve_group
 from paddle_tp.head.loop import ChunkLoop, Exchange, Shard, no_exchange
+from paddle_tp.head.objectives import Sampler
 from paddle_tp.head.operands import Operand, check_same_kind
 from paddle_tp.head.options import Options
 from paddle_tp.head.targets import Targets, matches
 from paddle_tp.head.tokens import Tokens
-from paddle_tp.kernels.interface import Array
+from paddle_tp.kernels.interface import Array, SamplingBackend
 from paddle_tp.kernels.select import PaddleBackend, select_backend
 
 LARGEST_FLOAT_ID = 2**24  # ids travel among float32 statistics
@@ -50,6 +52,14 @@ class Plan:
 
     def loop(self) -> ChunkLoop:
         return ChunkLoop(self.backend, self.backend.upload(self.tokens.rows), self.chunk_size)
+
+    def sampler(self) -> Sampler | None:
+        """None where the gradient is exact. Each shard has its own offsets, whatever the chunks."""
+        threshold = self.options.sparse_grad
+        if threshold is None or not isinstance(self.backend, SamplingBackend):
+            return None
+        generator = np.random.default_rng([self.seed, self.shard.start])
+        return Sampler(self.backend, threshold, generator.random(len(self.tokens.rows)))
 
     def require_small_ids(self) -> None:
         if self.shard.vocab > LARGEST_FLOAT_ID:
@@ -88,6 +98,12 @@ def make_plan(
             class_weight = targets.host_class_weight()
             if (label_shape := targets.shape()) is not None:
                 tokens = targets.tokens(label_shape, options)
+            if options.sparse_grad is not None:
+                # Also under no_grad and on a dense back end: both passes of a recompute, and all
+                # ranks, must leave the generator in one state, or later dropout masks differ.
+                seed = draw_seed()
+                if isinstance(backend, SamplingBackend):
+                    backend = backend.repeatable()
         agreement.same(**options.shared())
         agreement.same(**_facts(operands[0], targets, sliced, tokens, class_weight))
         columns = operands[0].columns
@@ -126,6 +142,12 @@ def make_plan(
         host_tokens=tokens,
         class_weight=class_weight,
     )
+
+
+def draw_seed() -> int:
+    """62 bits from Paddle's generator."""
+    high, low = paddle.randint(0, 2**31 - 1, [2]).tolist()
+    return high << 31 | low
 
 
 def _checked(operands: Sequence[Operand], options: Options) -> list[Operand]:

@@ -9,7 +9,7 @@ Row passes compute scores as they go, so only raw logits are ever stored.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -62,6 +62,19 @@ class Coefficients(NamedTuple):
     label: Array
     total: Array | None = None
     moment: Array | None = None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Which entries of a gradient to keep, with p = exp(s - max) / sum.
+
+    The label's entry and those with p >= threshold stay exact. Any other is kept with probability
+    p / threshold, and then counts as if its p were the threshold.
+    """
+
+    threshold: float
+    sum: Array  # [C], over the whole vocabulary
+    offsets: np.ndarray  # [C], on the host: float64, uniform in [0, 1)
 
 
 @dataclass(frozen=True)
@@ -154,3 +167,16 @@ class Backend(Protocol):
 
         `student_term` is KL(p || r) over the whole vocabulary.
         """
+
+
+@runtime_checkable
+class SamplingBackend(Protocol):
+    """What a back end may add to serve `sparse_grad`. Without it, its gradients stay exact."""
+
+    def repeatable(self) -> Any:
+        """This back end, with logits whose every bit repeats: rounding can change the sample."""
+
+    def sampled_gradient(
+        self, logits: Logits, labels: Array, terms: Coefficients, sampling: Sampling
+    ) -> Array | None:
+        """An unbiased estimate of `gradient`; or None, with the logits intact, to decline."""

@@ -1,5 +1,6 @@
 """The CPU back end, on NumPy views of Paddle's tensors."""
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -12,11 +13,16 @@ from paddle import Tensor
 from paddle_tp._paddle import dtype_name
 from paddle_tp.kernels.cpu import blas
 from paddle_tp.kernels.cpu.rows import RowKernel
+from paddle_tp.kernels.cpu.sparse import SparseGradient, sample_if_cheaper
 from paddle_tp.kernels.cpu.threads import Result, share
+from paddle_tp.kernels.interface import Coefficients, Logits, Sampling
 
 CHUNK_BYTES = 132 * 2**20
 _TILE = 3840  # columns; wider calls make the BLAS pack tens of MiB at once
+_FIXED_TILE = 1600  # the most columns in a tile that does not follow the thread count
 _PRODUCTS_PER_THREAD = 2**24  # less work than this does not pay for starting a thread
+
+Gradient = np.ndarray | SparseGradient
 
 
 class CpuBackend(RowKernel):
@@ -25,6 +31,12 @@ class CpuBackend(RowKernel):
     name = "cpu"
     xp: Any = np
     overlaps = False
+    fixed_tiles = False
+
+    def repeatable(self) -> "CpuBackend":
+        backend = copy.copy(self)
+        backend.fixed_tiles = True
+        return backend
 
     def from_tensor(self, tensor: Tensor) -> np.ndarray:
         """A view of the tensor's memory. NumPy has no bfloat16, so that shows as uint16."""
@@ -62,16 +74,29 @@ class CpuBackend(RowKernel):
         matrix[rows, : values.shape[1]] = values
 
     def projection(self, weight: np.ndarray, transpose_y: bool, width: int) -> "CpuProjection":
-        return CpuProjection(weight, transpose_y, width)
+        return CpuProjection(weight, transpose_y, width, self.fixed_tiles)
 
-    def add_bias_gradient(self, total: np.ndarray, gradient: np.ndarray) -> None:
-        total[: gradient.shape[1]] += gradient.sum(0)
+    def add_bias_gradient(self, total: np.ndarray, gradient: Gradient) -> None:
+        sums = gradient.column_sums() if isinstance(gradient, SparseGradient) else gradient.sum(0)
+        total[: len(sums)] += sums
+
+    def sampled_gradient(
+        self, logits: Logits, labels: np.ndarray, terms: Coefficients, sampling: Sampling
+    ) -> SparseGradient | None:
+        return sample_if_cheaper(self, logits, labels, terms, sampling)
 
 
 class CpuProjection:
-    """Each thread takes a range of the vocabulary, tile by tile."""
+    """Each thread takes a range of the vocabulary, tile by tile.
 
-    def __init__(self, weight: np.ndarray, transpose_y: bool, width: int) -> None:
+    How the BLAS rounds a logit depends on its place in the tile. With `fixed_tiles` that place is
+    the same for any number of threads, which share the work less evenly in return.
+    """
+
+    def __init__(
+        self, weight: np.ndarray, transpose_y: bool, width: int, fixed_tiles: bool
+    ) -> None:
+        self.fixed_tiles = fixed_tiles
         self.transpose_y = transpose_y
         self.width = width
         self.weight = blas.readable(_widen(self._true_columns(weight)))
@@ -84,22 +109,35 @@ class CpuProjection:
             self.buffer = np.empty((len(x), stride), np.float32)[:, : self.width]
         out = self.buffer[: len(x)]
 
-        def work(columns: slice) -> None:
-            for tile in _tiles(columns):
-                blas.matmul(x, self.weight[:, tile], out[:, tile])
+        def work(columns: slice) -> list[np.ndarray]:
+            return [blas.matmul(x, self.weight[:, tile], out[:, tile]) for tile in _tiles(columns)]
 
-        self._share(work, len(x))
+        if self.fixed_tiles:
+            count = 1 << (self.width // _FIXED_TILE).bit_length()
+            tiles = [
+                slice(self.width * i // count, self.width * (i + 1) // count) for i in range(count)
+            ]
+            fewest = max(self._fewest_columns(len(x)) * count // self.width, 1)
+            share(lambda own: [work(tile) for tile in tiles[own]], count, fewest)
+        else:
+            self._share(work, len(x))
         return out
 
-    def input_gradient(self, gradient: np.ndarray) -> np.ndarray:
+    def input_gradient(self, gradient: Gradient) -> np.ndarray:
+        if isinstance(gradient, SparseGradient):
+            return gradient.input_gradient(self.weight)
+
         def work(columns: slice) -> np.ndarray:
             out = np.empty((len(gradient), len(self.weight)), np.float32)
             return blas.matmul(gradient[:, columns], self.weight[:, columns].T, out)
 
         return functools.reduce(operator.iadd, self._share(work, len(gradient)))
 
-    def add_weight_gradient(self, total: np.ndarray, gradient: np.ndarray, x: np.ndarray) -> None:
+    def add_weight_gradient(self, total: np.ndarray, gradient: Gradient, x: np.ndarray) -> None:
         out = self._true_columns(total)
+        if isinstance(gradient, SparseGradient):
+            gradient.add_weight_gradient(out, x)
+            return
 
         def work(columns: slice) -> None:
             for tile in _tiles(columns):
@@ -108,8 +146,12 @@ class CpuProjection:
         self._share(work, len(x))
 
     def _share(self, work: Callable[[slice], Result], tokens: int) -> list[Result]:
+        return share(work, self.width, self._fewest_columns(tokens))
+
+    def _fewest_columns(self, tokens: int) -> int:
+        """That are worth a thread."""
         products = max(tokens, 16) * len(self.weight)  # few tokens wait for memory instead
-        return share(work, self.width, max(_PRODUCTS_PER_THREAD // products, 256))
+        return max(_PRODUCTS_PER_THREAD // products, 256)
 
     def _true_columns(self, weight: np.ndarray) -> np.ndarray:
         """An [H, W] view, whichever way the weight is stored."""

@@ -199,8 +199,12 @@ static TARGET void NAME(divergence_gradient)(const void *task, int64_t row) {
     }
 }
 
+#include "products.h"
+#include "sampling.h"
+
 static const Pass NAME(passes)[] = {
-    NAME(statistics), NAME(gradient), NAME(divergence), NAME(divergence_gradient)};
+    NAME(statistics),     NAME(gradient), NAME(divergence),    NAME(divergence_gradient),
+    NAME(expected_count), NAME(sample),   NAME(input_product), NAME(weight_product)};
 
 #undef NAME
 #undef LANES

@@ -1,5 +1,5 @@
 /* The CPU row kernel: a plain shared library, which rows.py loads with ctypes.
- * kernels/interface.py says what each pass computes; rows.py mirrors the structs. */
+ * kernels/interface.py says what each pass computes; rows.py and sparse.py mirror the structs. */
 
 #include <math.h>
 #include <pthread.h>
@@ -8,6 +8,8 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include "columns.h"
 
 #define BLOCK 512
 #define MAX_THREADS 256
@@ -46,6 +48,30 @@ typedef struct {
     const float *scale;
 } DivergenceTask;
 
+typedef struct {
+    const float *cut; /* the threshold, as a value of exp(s - max) */
+    const double *offsets;
+    float *count;
+    uint32_t *kept; /* a bit for each logit */
+    GradientTask gradient; /* last, since its mirror in rows.py is longer */
+} SampleTask;
+
+typedef struct {
+    const int64_t *starts;
+    const Entry *entries;
+    float *tokens, *matrix; /* [C, H] packed; [V, H], or [H, V] if `hidden_major` */
+    int64_t hidden, width, stride, hidden_major, part_size;
+} ProductTask;
+
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+typedef int32_t quad_order __attribute__((vector_size(16)));
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad_order){__VA_ARGS__})
+#endif
+
+/* For the products, a `row` is one part of the work. */
 typedef void (*Pass)(const void *task, int64_t row);
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -1,9 +1,11 @@
 """Calls the C row kernel on NumPy arrays, after checking everything that it will read."""
 
 import ctypes
+import enum
 import functools
 import importlib.util
 import platform
+from collections.abc import Sequence
 from ctypes import c_double, c_int, c_int64, c_void_p
 
 import numpy as np
@@ -18,8 +20,14 @@ from paddle_tp.kernels.interface import (
     Statistics,
 )
 
-_STATISTICS, _GRADIENT, _DIVERGENCE, _DIVERGENCE_GRADIENT = range(4)
 _LOGITS_PER_THREAD = 2**17  # less work than this does not pay for starting a thread
+
+
+class Pass(enum.IntEnum):
+    """In the order of the table in passes.h."""
+
+    STATISTICS, GRADIENT, DIVERGENCE, DIVERGENCE_GRADIENT = range(4)
+    EXPECTED_COUNT, SAMPLE, INPUT_PRODUCT, WEIGHT_PRODUCT = range(4, 8)
 
 
 class _Logits(ctypes.Structure):
@@ -33,7 +41,7 @@ class _Logits(ctypes.Structure):
     )
 
 
-class _RowTask(ctypes.Structure):
+class RowTask(ctypes.Structure):
     """StatisticsTask and GradientTask, whose per-row arrays follow the named tuples' order."""
 
     _fields_ = (
@@ -71,7 +79,10 @@ def load_library(path: str | None = None) -> ctypes.CDLL:
     library = ctypes.CDLL(path)
     library.run_pass.argtypes = [c_int, c_int, c_void_p, c_int64, c_int]
     library.clear.argtypes = [c_void_p, c_int64]
-    library.run_pass.restype = library.clear.restype = None
+    library.count_columns.argtypes = [c_void_p, c_int64, c_int64, c_void_p]
+    library.fill_columns.argtypes = [c_void_p, c_int64, c_int64, c_void_p, c_int64, *[c_void_p] * 2]
+    for name in ("run_pass", "clear", "count_columns", "fill_columns"):
+        getattr(library, name).restype = None
     return library
 
 
@@ -92,7 +103,7 @@ class RowKernel:
     ) -> Statistics:
         wanted = (True, True, True, extras.total, extras.moment, extras.argmax)
         result = Statistics(*(np.empty(len(labels), np.float32) if on else None for on in wanted))
-        self._run(_STATISTICS, _row_task(logits, labels, class_weight, result), logits)
+        self.run_rows(Pass.STATISTICS, row_task(logits, labels, class_weight, result), logits)
         return result
 
     def gradient(
@@ -102,14 +113,16 @@ class RowKernel:
         class_weight: np.ndarray | None,
         terms: Coefficients,
     ) -> np.ndarray:
-        self._run(_GRADIENT, _row_task(logits, labels, class_weight, terms), logits)
+        self.run_rows(Pass.GRADIENT, row_task(logits, labels, class_weight, terms), logits)
         return logits.raw
 
     def divergence(
         self, student: Distribution, teacher: Distribution, kind: Divergence
     ) -> tuple[np.ndarray, np.ndarray]:
         terms = np.empty_like(student.max), np.empty_like(student.max)
-        self._run(_DIVERGENCE, _divergence_task(student, teacher, kind, terms), student.logits)
+        self.run_rows(
+            Pass.DIVERGENCE, _divergence_task(student, teacher, kind, terms), student.logits
+        )
         return terms
 
     def divergence_gradient(
@@ -121,15 +134,18 @@ class RowKernel:
         scale: np.ndarray,
     ) -> np.ndarray:
         task = _divergence_task(student, teacher, kind, (None, student_term, scale))
-        self._run(_DIVERGENCE_GRADIENT, task, student.logits)
+        self.run_rows(Pass.DIVERGENCE_GRADIENT, task, student.logits)
         return student.logits.raw
 
-    def _run(self, which: int, task: ctypes.Structure, logits: Logits) -> None:
+    def run_rows(self, which: Pass, task: ctypes.Structure, logits: Logits) -> None:
         threads = min(thread_count(), 1 + logits.raw.size // _LOGITS_PER_THREAD)
-        self.library.run_pass(self.level, which, ctypes.byref(task), len(logits.raw), threads)
+        self.run(which, task, len(logits.raw), threads)
+
+    def run(self, which: Pass, task: ctypes.Structure, parts: int, threads: int) -> None:
+        self.library.run_pass(self.level, which, ctypes.byref(task), parts, threads)
 
 
-def _address(vector: np.ndarray | None, size: int, dtype: type = np.float32) -> int | None:
+def address(vector: np.ndarray | None, size: int, dtype: type = np.float32) -> int | None:
     if vector is None:
         return None
     if vector.shape != (size,) or vector.dtype != dtype or not vector.flags.c_contiguous:
@@ -142,8 +158,8 @@ def _logits(logits: Logits, shape: tuple[int, int]) -> _Logits:
     if raw.shape != shape:
         raise ValueError(f"The row kernel needs logits of shape {shape}, got {raw.shape}.")
     return _Logits(
-        _address(raw[0], shape[1]),
-        _address(logits.bias, shape[1]),
+        address(raw[0], shape[1]),
+        address(logits.bias, shape[1]),
         raw.strides[0] // raw.itemsize,
         shape[1],
         transform.softcap or 0.0,
@@ -151,18 +167,18 @@ def _logits(logits: Logits, shape: tuple[int, int]) -> _Logits:
     )
 
 
-def _row_task(
+def row_task(
     logits: Logits,
-    labels: np.ndarray,
+    labels: np.ndarray | None,
     class_weight: np.ndarray | None,
-    per_row: Statistics | Coefficients,
-) -> _RowTask:
+    per_row: Sequence[np.ndarray | None],
+) -> RowTask:
     rows, width = shape = logits.raw.shape
-    return _RowTask(
+    return RowTask(
         _logits(logits, shape),
-        _address(labels, rows, np.int64),
-        _address(class_weight, width),
-        tuple(_address(vector, rows) for vector in per_row),
+        address(labels, rows, np.int64),
+        address(class_weight, width),
+        tuple(address(vector, rows) for vector in per_row),
     )
 
 
@@ -174,7 +190,7 @@ def _divergence_task(
 ) -> _DivergenceTask:
     rows, _ = shape = student.logits.raw.shape
     pair = (
-        _Distribution(_logits(d.logits, shape), _address(d.max, rows), _address(d.log_sum, rows))
+        _Distribution(_logits(d.logits, shape), address(d.max, rows), address(d.log_sum, rows))
         for d in (student, teacher)
     )
-    return _DivergenceTask(*pair, kind.share, tuple(_address(vector, rows) for vector in per_row))
+    return _DivergenceTask(*pair, kind.share, tuple(address(vector, rows) for vector in per_row))
