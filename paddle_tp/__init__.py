@@ -15,6 +15,7 @@ _EXPORTS = {
     "comm": ["init", "shard_range", "tensor_parallel_group"],
     "compat.fused_loss": ["FusedHeadAndCrossEntropy", "fused_head_and_loss_fn"],
     "compat.matmul": ["parallel_linear", "parallel_matmul"],
+    "compat.patching": ["Patch", "patch"],
     "head.counting": ["TokenCount", "count_tokens"],
     "head.cross_entropy": ["linear_cross_entropy", "vocab_parallel_cross_entropy"],
     "head.decoding": ["linear_sample", "linear_top_k"],
@@ -27,6 +28,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = [
     "FusedHeadAndCrossEntropy",
     "LogProbs",
+    "Patch",
     "TokenCount",
     "comm",
     "count_tokens",
@@ -40,6 +42,7 @@ __all__ = [
     "nn",
     "parallel_linear",
     "parallel_matmul",
+    "patch",
     "shard_range",
     "tensor_parallel_group",
     "vocab_parallel_cross_entropy",
@@ -50,6 +53,7 @@ if TYPE_CHECKING:
     from paddle_tp.comm import init, shard_range, tensor_parallel_group
     from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
     from paddle_tp.compat.matmul import parallel_linear, parallel_matmul
+    from paddle_tp.compat.patching import Patch, patch
     from paddle_tp.head.counting import TokenCount, count_tokens
     from paddle_tp.head.cross_entropy import linear_cross_entropy, vocab_parallel_cross_entropy
     from paddle_tp.head.decoding import linear_sample, linear_top_k

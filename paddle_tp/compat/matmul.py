@@ -25,7 +25,7 @@ def parallel_matmul(
     `tensor_parallel_output`. On an XPU that has `paddle_xpu`, its `parallel_matmul` does the
     work; `training` is only for that.
     """
-    if device_type() == "xpu" and (layer := _xpu_layer()) is not None:
+    if device_type() == "xpu" and (layer := xpu_layer()) is not None:
         return layer()(
             lm_output,
             logit_weights,
@@ -51,16 +51,16 @@ def _logits(
 ) -> Tensor:
     check_linear(_NAMES, x, weight, bias, transpose_y)
     return column_parallel_linear(
-        x, weight, bias, _group_of(weight), transpose_y=transpose_y, gather_output=not keep_sharded
+        x, weight, bias, group_of(weight), transpose_y=transpose_y, gather_output=not keep_sharded
     )
 
 
-def _group_of(weight: Tensor) -> Group | None:
+def group_of(weight: Tensor) -> Group | None:
     sharded = in_static_graph() or getattr(weight, "is_distributed", False)
     return tensor_parallel_group() if sharded else None
 
 
-def _xpu_layer() -> Callable[[], Callable[..., Tensor]] | None:
+def xpu_layer() -> Callable[[], Callable[..., Tensor]] | None:
     try:
         from paddle_xpu.layers.nn import parallel_matmul as layer
     except ImportError:
