@@ -6,9 +6,8 @@ is Paddle's, so the kernel would race with the matmuls around it.
 
 from typing import Any
 
-import triton
-
 from paddle_tp.kernels.cuda.device import Device, Pointer, Stream
+from paddle_tp.kernels.cuda.driver import active_driver
 from paddle_tp.kernels.interface import Array
 
 # Two passes over a row must round each score alike, so the compiler may not fuse on its own.
@@ -47,7 +46,7 @@ def launch(device: Device, kernel: Any, programs: int, *arguments: Any) -> None:
 
 
 def enqueue(stream: Stream, kernel: Any, programs: int, arguments: tuple[Any, ...]) -> None:
-    driver = triton.runtime.driver.active
+    driver = active_driver()
     previous = driver.get_current_device()
     if previous != stream.device:  # Triton compiles for, and loads onto, the thread's device
         driver.set_current_device(stream.device)

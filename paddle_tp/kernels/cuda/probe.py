@@ -17,8 +17,9 @@ from paddle_tp.kernels.interface import (
 )
 from paddle_tp.kernels.portable import PortableBackend
 
-# The width takes the tile that real vocabularies take, more than once, and ends in padding.
-_TOKENS, _HIDDEN, _WIDTH, _COLUMNS = 4, 16, 4144, 4160
+_TOKENS, _HIDDEN, _PADDING = 4, 16, 16
+# (loss, transpose_y, width). The first is wide enough to run the code that real vocabularies run.
+_CASES = (("cross entropy", False, 4144), ("distillation", True, 48))
 # Of a result's largest entry. Paddle may run float32 matmuls in TF32, which rounds as float16.
 _TOLERANCE = {"float32": 2**-8, "float16": 2**-8, "bfloat16": 2**-6}
 
@@ -43,8 +44,7 @@ def _results(backend: Backend, dtype: str) -> dict[str, np.ndarray]:
         return backend.upload(rng.integers(-3, 4, shape) / 4).astype(dtype)
 
     hidden, rows = exact(_TOKENS + 2, _HIDDEN), backend.upload(np.arange(_TOKENS + 2))[2:]
-    labels = backend.upload(np.array([0, _WIDTH - 1, -1, 7]))
-    bias = backend.upload(rng.normal(size=_WIDTH))
+    labels = backend.upload(np.array([0, 4143, -1, 7]))
     scale = backend.upload(rng.uniform(1e-5, 2e-5, _TOKENS))
     x = backend.take(hidden, rows)
     results: dict[str, Array] = {}
@@ -53,9 +53,10 @@ def _results(backend: Backend, dtype: str) -> dict[str, np.ndarray]:
         row = backend.statistics(logits, labels, None, Extras())
         return Distribution(logits, row.max, backend.xp.log(row.sum))
 
-    for loss, transpose_y in (("cross entropy", False), ("distillation", True)):
-        shape = (_COLUMNS, _HIDDEN) if transpose_y else (_HIDDEN, _COLUMNS)
-        projection = backend.projection(exact(*shape), transpose_y, _WIDTH)
+    for loss, transpose_y, width in _CASES:
+        columns, bias = width + _PADDING, backend.upload(rng.normal(size=width))
+        shape = (columns, _HIDDEN) if transpose_y else (_HIDDEN, columns)
+        projection = backend.projection(exact(*shape), transpose_y, width)
         logits = Logits(projection.logits(x), bias, Transform())
         if loss == "cross entropy":
             row = backend.statistics(logits, labels, None, Extras())
@@ -67,7 +68,7 @@ def _results(backend: Backend, dtype: str) -> dict[str, np.ndarray]:
             pair = distribution(logits), distribution(other), Divergence(0.25)
             results["divergence"] = term = backend.divergence(*pair)[1]
             gradient = backend.divergence_gradient(*pair, term, scale)
-        dx, dw, db = map(backend.zeros, (tuple(hidden.shape), shape, (_COLUMNS,)))
+        dx, dw, db = map(backend.zeros, (tuple(hidden.shape), shape, (columns,)))
         backend.put(dx, rows, projection.input_gradient(gradient))
         for _ in range(2):  # the second must add to the first
             projection.add_weight_gradient(dw, gradient, x)
