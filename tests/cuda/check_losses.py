@@ -1,0 +1,130 @@
+"""Each loss through the real chunk loop against float64, on both tiles and in each dtype."""
+
+import numpy as np
+import pytest
+import reference
+import torch
+from heads import TOLERANCE, assert_close, cross_entropy, random_head, run
+
+from paddle_tp.head.objectives import CrossEntropy, Distillation, LogProbabilities
+from paddle_tp.head.sources import PairSource
+from paddle_tp.kernels.cuda.backend import CudaBackend
+from paddle_tp.kernels.interface import Coefficients, Divergence, Extras, Logits, Transform
+
+UPSTREAM = np.array([0.5, -1.0, 0.0, 2.0, 0.7])
+each_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE))
+each_tile = pytest.mark.parametrize("vocab", [301, 4099])
+
+
+@each_dtype
+@pytest.mark.parametrize("vocab", [1, 301, 4099, 8192])
+def test_plain_cross_entropy(device, dtype, vocab):
+    head = random_head(dtype, hidden=16, vocab=vocab, transpose_y=vocab == 301)
+    head.bias = None
+    for actual, expected in cross_entropy(device, head, UPSTREAM):
+        assert_close(actual, expected, TOLERANCE[dtype])
+
+
+@each_dtype
+@each_tile
+def test_every_option_at_once_on_a_padded_float32_weight(device, dtype, vocab):
+    options = {"padding": 13, "transpose_y": vocab < 4096, "transform": Transform(3.0, 0.7)}
+    head = random_head(dtype, vocab=vocab, weight_dtype="float32", **options)
+    by_class = np.linspace(0.1, 2, vocab)
+    for actual, expected in cross_entropy(device, head, UPSTREAM, 3, by_class, 0.1, 0.01):
+        assert_close(actual, expected, TOLERANCE[dtype])
+
+
+@each_dtype
+@each_tile
+def test_log_probs_entropy_and_predictions_with_entries_ruled_out(device, dtype, vocab):
+    head, backend = random_head(dtype, vocab=vocab, padding=3), CudaBackend(device, dtype)
+    head.bias[:-20], head.labels = -np.inf, vocab - 1 - np.arange(5)
+    source, upstream = head.source(backend), np.stack([UPSTREAM, UPSTREAM[::-1], UPSTREAM + 1])
+    objective = LogProbabilities(backend, head.shard, backend.upload(head.labels), entropy=True)
+    results = run(backend, source, objective, upstream)
+    leaves, scores = head.dense()
+    expected = reference.log_probs(scores, head.labels)
+    assert_close(results[:3], expected, TOLERANCE["float32"])
+    assert results[3].tolist() == scores.argmax(1).tolist()
+    expected.backward(torch.tensor(upstream))
+    for pair in head.gradients(source, leaves):
+        assert_close(*pair, TOLERANCE[dtype])
+
+
+@each_tile
+@pytest.mark.parametrize(
+    ("name", "share", "dtype", "teacher_dtype"),
+    [
+        ("forward_kl", 1.0, "bfloat16", "float32"),
+        ("reverse_kl", 0.0, "float32", "float16"),
+        ("jsd", 0.3, "float16", "bfloat16"),
+    ],
+)
+def test_distillation_from_a_teacher_of_another_dtype(
+    device, vocab, name, share, dtype, teacher_dtype
+):
+    head, backend = random_head(dtype, vocab=vocab, padding=3), CudaBackend(device, dtype)
+    teacher = random_head(teacher_dtype, 5, 8, vocab, 1, transform=Transform(5.0))
+    source = PairSource(head.source(backend), teacher.source(backend))
+    objective = Distillation(backend, head.shard, backend.upload(head.labels), Divergence(share))
+    losses = run(backend, source, objective, UPSTREAM[None])[0]
+    leaves, scores = head.dense()
+    expected = reference.distillation(scores, teacher.dense()[1], head.labels, name, share, "none")
+    assert_close(losses, expected, TOLERANCE["float32"], floor=1)
+    expected.backward(torch.tensor(UPSTREAM))
+    for pair in head.gradients(source, leaves):
+        assert_close(*pair, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("softcap", [0.5, 30.0, 1e5])
+def test_the_softcap_keeps_float32_accuracy_near_zero_and_far_from_it(device, softcap):
+    backend, raw = CudaBackend(device, "float32"), np.geomspace(1e-4, 300, 200, dtype=np.float32)
+    raw = np.r_[raw, -raw]
+    logits = Logits(backend.upload(raw[:, None]), None, Transform(softcap))
+    scores = backend.statistics(logits, backend.upload(np.zeros(400, int)), None, Extras()).label
+    np.testing.assert_allclose(scores.cpu(), softcap * np.tanh(raw.astype(float) / softcap), 2e-6)
+
+
+@each_tile
+def test_the_lowest_id_wins_a_tie_within_and_across_blocks(device, vocab):
+    backend, raw = CudaBackend(device, "float32"), np.zeros((2, vocab))
+    raw[0, [70, 71, vocab - 1]] = raw[1, -2:] = 1
+    logits, labels = Logits(backend.upload(raw), None, Transform()), backend.upload(np.arange(2))
+    row = backend.statistics(logits, labels, None, Extras(argmax=True))
+    assert row.argmax.tolist() == [70, vocab - 2]
+
+
+@each_dtype
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_broken_logit_shows_in_the_loss_and_every_gradient(device, dtype, value):
+    head, backend = random_head(dtype, vocab=301), CudaBackend(device, dtype)
+    head.bias[7] = value
+    source = head.source(backend)
+    objective = CrossEntropy(backend, head.shard, backend.upload(head.labels))
+    losses = run(backend, source, objective, np.ones((1, 5)))[0]
+    assert all(x.isnan().all() for x in (losses, *source.gradients))
+
+
+def test_per_row_arguments_may_be_strided_or_broadcast(device):
+    backend, raw = CudaBackend(device, "float32"), np.random.default_rng(0).normal(size=(4, 9))
+    table = backend.upload(np.arange(12.0).reshape(4, 3) / 8)
+    labels = backend.upload(np.array([0, -1, 3, -1, 2**32 + 1, -1, 8, -1]))[::2]
+    terms = Coefficients(table[:, 0], table[:, 1], table[0, 2].expand(4))
+    result = backend.gradient(Logits(backend.upload(raw), None, Transform()), labels, None, terms)
+    table = table.cpu().double().numpy()
+    expected = np.exp(raw - table[:, :1]) * table[:, 1:2]
+    expected[[0, 1, 3], [0, 3, 8]] += table[0, 2]
+    assert_close(result.values, expected, TOLERANCE["float32"])
+
+
+def test_arrays_that_a_kernel_would_misread_are_refused(device):
+    backend = CudaBackend(device, "float32")
+    raw, labels = backend.zeros((4, 9)), backend.upload(np.arange(4))
+    for message, logits, given in [
+        (r"needs int64 of shape \[4\], and got int32", raw, labels.int()),
+        (r"needs int64 of shape \[4\], and got int64 of shape \[3\]", raw, labels[:3]),
+        ("row of logits must be packed", raw[:, ::2], labels),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            backend.statistics(Logits(logits, None, Transform()), given, None, Extras())
