@@ -1,0 +1,131 @@
+"""Measures `sparse_grad` on real heads, and prints a Markdown table.
+
+`time` needs a quiet machine. Its steps take turns, and the fastest run of each counts.
+`error` compares the gradients with float64, and does not depend on load.
+"""
+
+import argparse
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from real_head import SMOLLM2, real_head
+
+from paddle_tp.cli.launch import Report, launch
+from paddle_tp.cli.measure import Problem, cpu_floor
+
+HEADS = {"SmolLM2-135M": SMOLLM2, "distilgpt2": "distilbert/distilgpt2"}
+RECOMMENDED = 12
+EXPONENTS = (8, 10, RECOMMENDED, 14)
+CALLS = (1, 4, 16)
+HEADERS = {
+    "time": ["Head", "Floor, s", "Exact, s", "Sampled, s", "× floor", "× floor, weight [H, V]"],  # noqa: RUF001
+    "error": ["Head", "τ", "Calls averaged", "Entries kept", "dX error", "dW error"],
+}
+
+
+def load(path: str | None) -> Problem:
+    if path is None:
+        return Problem.random(2048, 576, 49152)
+    with np.load(path) as head:
+        return Problem(head["hidden"], head["weight"], head["labels"])
+
+
+def time_job(settings: dict[str, Any], report: Report) -> None:
+    import paddle_tp as tp
+    from paddle_tp.cli.workloads import training_step
+
+    problem = load(settings["path"])
+    loss = partial(tp.linear_cross_entropy, backend="cpu")
+    sampled = partial(loss, sparse_grad=2.0**-RECOMMENDED)
+    steps = [
+        cpu_floor(problem),
+        training_step(partial(loss, transpose_y=True), problem),
+        training_step(partial(sampled, transpose_y=True), problem),
+    ]
+    if settings["path"]:
+        steps.append(training_step(sampled, replace(problem, weight=problem.weight.T.copy())))
+    seconds = np.empty((settings["rounds"], len(steps)))
+    for turn, i in np.ndindex(seconds.shape):
+        start = time.perf_counter()
+        steps[i].run()
+        seconds[turn, i] = time.perf_counter() - start
+    best = seconds.min(0)
+    cells = [f"{value:.2f}" for value in (*best[:3], *best[2:] / best[0])]
+    report({"cells": [*cells, ""][:5]})
+
+
+def float64_gradients(problem: Problem) -> tuple[list[np.ndarray], dict[int, float]]:
+    """Those of the summed loss, and for each exponent the share of entries kept on average."""
+    x, weight = problem.hidden.astype(np.float64), problem.weight.astype(np.float64)
+    of_x, of_weight, kept = np.empty_like(x), np.zeros_like(weight), dict.fromkeys(EXPONENTS, 0.0)
+    for rows in np.array_split(np.arange(len(x)), 8):
+        p = x[rows] @ weight.T
+        p = np.exp(p - p.max(1, keepdims=True))
+        p /= p.sum(1, keepdims=True)
+        label = range(len(rows)), problem.labels[rows]
+        for exponent in kept:
+            chance = np.minimum(p * 2**exponent, 1)
+            chance[label] = 1
+            kept[exponent] += chance.sum() / (len(x) * len(weight))
+        p[label] -= 1
+        of_x[rows] = p @ weight
+        of_weight += p.T @ x[rows]
+    return [of_x, of_weight], kept
+
+
+def error_job(settings: dict[str, Any], report: Report) -> None:
+    import paddle
+
+    import paddle_tp as tp
+
+    paddle.seed(0)
+    problem = load(settings["path"])
+    exact, kept = float64_gradients(problem)
+    inputs = [paddle.to_tensor(x, stop_gradient=False) for x in (problem.hidden, problem.weight)]
+    labels = paddle.to_tensor(problem.labels)
+    loss = partial(tp.linear_cross_entropy, transpose_y=True, reduction="sum", backend="cpu")
+    for exponent in EXPONENTS:
+        for calls in range(1, 1 + (CALLS[-1] if exponent == RECOMMENDED else 1)):
+            loss(inputs[0], inputs[1], labels, sparse_grad=2.0**-exponent).backward()
+            if calls in CALLS:
+                errors = [
+                    f"{np.linalg.norm(x.grad.numpy() / calls - e) / np.linalg.norm(e):.3%}"
+                    for x, e in zip(inputs, exact, strict=True)
+                ]
+                report({"cells": [f"`2**-{exponent}`", calls, f"{kept[exponent]:.2%}", *errors]})
+        for x in inputs:
+            x.clear_gradient(False)
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", nargs="?", choices=list(HEADERS), default="time")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=1)
+    arguments = parser.parse_args()
+    paths: dict[str, str | None] = {name: str(real_head(model)) for name, model in HEADS.items()}
+    if arguments.table == "time":
+        paths["random weights"] = None
+    print_row(*HEADERS[arguments.table])
+    print("|---" * len(HEADERS[arguments.table]) + "|", flush=True)
+    for name, path in paths.items():
+        launch(
+            f"benchmark_sparse:{arguments.table}_job",
+            {"path": path, "rounds": arguments.rounds},
+            1,
+            partial(lambda name, event: print_row(name, *event["cells"]), name),
+            environment={"OMP_NUM_THREADS": str(arguments.threads)},
+            path=str(Path(__file__).parent),
+        )
+
+
+if __name__ == "__main__":
+    main()
