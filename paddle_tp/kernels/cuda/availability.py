@@ -45,6 +45,8 @@ def _try_out(dtype: str, gpu: str) -> str | None:
         major, minor = paddle.device.cuda.get_device_capability()
         if major < 8:
             return f"it needs compute capability 8.0 or more, and {gpu} has {major}.{minor}"
-        return probe.difference(open_backend(dtype), dtype)
+        backend = open_backend(dtype)
+        backend.from_tensor(paddle.zeros([1]))  # which must know this build's name for the GPU
+        return probe.difference(backend, dtype)
     except Exception as error:  # Triton, its C compiler, the driver and Paddle each have their own
         return f"it could not start ({type(error).__name__}: {error})"
