@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_tp._paddle import is_tensor
+from paddle_tp._paddle import entry_point, is_tensor
 from paddle_tp.compat.deferred import DeferredLogits, head_arguments
 from paddle_tp.compat.edits import swapped
 from paddle_tp.compat.families import FORMERS, Family
@@ -32,6 +32,7 @@ class FusedCriterion:
     sparse_grad: float | None
     step: Step | None = None
 
+    @entry_point
     def forward(
         self, criterion: Any, sliced: bool, softcap: float | None, *args: Any, **kwargs: Any
     ) -> Any:

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
-from paddle_tp._paddle import in_static_graph
+from paddle_tp._paddle import entry_point, in_static_graph
 from paddle_tp.compat.criteria import FusedCriterion
 from paddle_tp.compat.deferred import DeferredLogits, defer
 from paddle_tp.compat.edits import Edits, swapped
@@ -36,6 +36,7 @@ class Fusion:
     def applies(self, layer: Any) -> bool:
         return (layer.training or not self.eval_logits) and not in_static_graph()
 
+    @entry_point
     def run(self, forward: Callable[[], Any]) -> Any:
         """The model's forward with labels. Head and criterion are changed only meanwhile."""
         head, criterion = self.parts()
