@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddle_tp/kernels/cpu/*.[ch])
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-integrations lint bench
 
 demo: $(VENV)/.installed-cpu
 	$(BIN)/paddle-tp demo
 
 test: lint
 	$(BIN)/pytest
+
+# Against the real PaddleNLP and PaddleFormers. Downloads SmolLM2 (270 MB) once.
+test-integrations: $(VENV)-nlp/.installed $(VENV)-formers/.installed
+	$(VENV)-nlp/bin/pytest tests/integrations/nlp
+	$(VENV)-formers/bin/pytest tests/integrations/formers
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -28,7 +33,12 @@ $(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 # PaddleNLP pins an older NumPy, so it gets an environment of its own.
-$(VENV)-nlp/.installed: $(BUILD_INPUTS)
+$(VENV)-nlp/.installed: $(BUILD_INPUTS) tests/integrations/nlp/requirements.txt
 	$(PYTHON) -m venv $(VENV)-nlp
-	$(VENV)-nlp/bin/pip install --quiet --editable ".[cpu,nlp]" pytest
+	$(VENV)-nlp/bin/pip install --quiet --editable ".[nlp]" -r tests/integrations/nlp/requirements.txt
+	touch $@
+
+$(VENV)-formers/.installed: $(BUILD_INPUTS) tests/integrations/formers/requirements.txt
+	$(PYTHON) -m venv $(VENV)-formers
+	$(VENV)-formers/bin/pip install --quiet --editable . -r tests/integrations/formers/requirements.txt
 	touch $@
