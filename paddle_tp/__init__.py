@@ -1,7 +1,7 @@
 """Tensor-parallel ops for PaddlePaddle, around a language-model head fused with its loss.
 
-The public API is what `__all__` lists, here and in `paddle_tp.comm` and `paddle_tp.nn`. Names
-load on first use, so importing the package neither imports Paddle nor changes it.
+The public API is what `__all__` lists, here and in `comm`, `ops`, `ops.grid`, `nn` and `pipeline`.
+Names load on first use, so importing the package neither imports Paddle nor changes it.
 """
 
 import importlib
@@ -22,7 +22,7 @@ _EXPORTS = {
     "head.distillation": ["linear_distillation"],
     "head.log_probs": ["LogProbs", "linear_log_probs"],
 }
-_SUBPACKAGES = ["comm", "nn"]
+_SUBPACKAGES = ["comm", "nn", "ops", "pipeline"]
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 __all__ = [
@@ -40,16 +40,18 @@ __all__ = [
     "linear_sample",
     "linear_top_k",
     "nn",
+    "ops",
     "parallel_linear",
     "parallel_matmul",
     "patch",
+    "pipeline",
     "shard_range",
     "tensor_parallel_group",
     "vocab_parallel_cross_entropy",
 ]
 
 if TYPE_CHECKING:
-    from paddle_tp import comm, nn
+    from paddle_tp import comm, nn, ops, pipeline
     from paddle_tp.comm import init, shard_range, tensor_parallel_group
     from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
     from paddle_tp.compat.matmul import parallel_linear, parallel_matmul

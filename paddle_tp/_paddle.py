@@ -133,6 +133,22 @@ def graph_all_gather(x: Tensor, group: Group) -> Tensor:
     return _C_ops.all_gather(x, group.id, group.nranks)
 
 
+def last_traced_collective() -> Tensor | None:
+    """A value that is ready only once the graph's latest collective has finished."""
+
+    def communicates(op: Any) -> bool:
+        if op.name() == "pd_op.pylayer":
+            return any(communicates(inner) for block in op.blocks() for inner in block.ops)
+        return op.name() in ("pd_op.all_reduce", "pd_op.all_gather")
+
+    block = paddle.pir.get_current_insertion_point().block()
+    in_backward = block.parent_op.name() == "pd_op.pylayer"
+    for scope in (block, block.parent_block) if in_backward else (block,):
+        for op in filter(communicates, reversed(scope.ops)):
+            return next(value for value in op.results() if value.initialized())
+    return None
+
+
 def wrap_process_group_factory(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Replace the function through which `new_group` creates every process group."""
     collective._new_process_group_impl = wrap(collective._new_process_group_impl)
@@ -161,3 +177,62 @@ def to_param_attr(attr: Any) -> paddle.ParamAttr:
 def fused_linear_param_grad_add(x: Tensor, dy: Tensor, total: Tensor) -> Tensor:
     """total += x.T @ dy through cuBLAS, in place, where `total` is float32. GPUs only."""
     return _C_ops.fused_linear_param_grad_add(x, dy, total, None, True, False)[0]
+
+
+def provide_device_id() -> None:
+    """`PipelineLayer` reads this attribute, which a CPU build of Paddle never sets."""
+    paddle.distributed.ParallelEnv._device_id = 0
+
+
+def replace_process_group(group: Group, process_group: Any) -> None:
+    group._pg = process_group
+
+
+def fleet_strategy() -> Any:
+    """The strategy that `fleet.distributed_model` will read."""
+    return paddle.distributed.fleet.fleet._user_defined_strategy
+
+
+def forget_pipeline_shapes(engine: Any) -> None:
+    """Fleet's stages tell each other their tensors' shapes only once, unless made to forget."""
+    engine._p2p_helper.clear_meta_cache()
+
+
+def optimizer_slots(optimizer: Any, parameters: Sequence[Tensor]) -> dict[str, dict[str, Tensor]]:
+    """By parameter name, the tensors that a plain optimizer keeps for it, created if need be."""
+    optimizer._create_accumulators(
+        paddle.base.framework.default_main_program().global_block(), parameters
+    )
+    slots: dict[str, dict[str, Tensor]] = {}
+    for parameter in parameters:
+        master = optimizer._master_weights.get(parameter.name)
+        owner = parameter.name if master is None else master.name
+        slots[parameter.name] = {
+            kind: by_owner[owner]
+            for kind, by_owner in optimizer._accumulators.items()
+            if owner in by_owner
+        } | ({} if master is None else {"master_weight": master})
+    return slots
+
+
+def unwrap_optimizer(optimizer: Any) -> tuple[Any, list[Tensor], Any]:
+    """The plain optimizer inside fleet's wrappers, its parameters, and its learning rate."""
+    while "_inner_opt" in vars(optimizer):
+        optimizer = optimizer._inner_opt
+    entries = optimizer._parameter_list
+    parameters = [p for e in entries for p in (e["params"] if isinstance(e, dict) else [e])]
+    return optimizer, parameters, optimizer._learning_rate
+
+
+def norm_epsilon(layer: Any) -> float | None:
+    """That of Paddle's, PaddleNLP's or our own norm layers."""
+    names = ("_epsilon", "epsilon", "variance_epsilon", "eps")
+    return next((getattr(layer, name) for name in names if hasattr(layer, name)), None)
+
+
+def embedding_padding_index(layer: paddle.nn.Embedding) -> int | None:
+    return layer._padding_idx
+
+
+def layer_norm_shape(layer: paddle.nn.LayerNorm) -> list[int]:
+    return layer._normalized_shape

@@ -51,13 +51,18 @@ def narrow(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
     return paddle.slice(x, [axis], [start], [stop])
 
 
-def pad(x: Tensor, axis: int, size: int) -> Tensor:
+def pad(x: Tensor, axis: int, size: int | Tensor) -> Tensor:
     """`x` with zeros appended along `axis`, up to `size`."""
-    if x.shape[axis] == size:
+    if not is_tensor(size) and x.shape[axis] == size:
         return x
-    shape = resized(x.shape, axis, size - x.shape[axis])
-    shape = [paddle.shape(x)[i] if n < 0 else n for i, n in enumerate(shape)]
+    shape = shape_of(x)
+    shape[axis] = size - shape[axis]
     return join([x, paddle.zeros(shape, x.dtype)], axis)
+
+
+def shape_of(x: Tensor) -> list[Any]:
+    """Its sizes, of which those that a static graph does not know are scalar tensors."""
+    return [paddle.shape(x)[i].astype("int64") if n < 0 else n for i, n in enumerate(x.shape)]
 
 
 def join(parts: Sequence[Tensor], axis: int) -> Tensor:

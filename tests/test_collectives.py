@@ -98,7 +98,7 @@ def test_parts_that_do_not_fit_fail_on_every_rank(group):
     with pytest.raises(ValueError, match=r"shape off the axis must be the same.*\[2\].*\[3\]"):
         tp.comm.gather(paddle.ones([1, 2 + group.rank]), group)
     with pytest.raises(ValueError, match="axis is 5"):
-        tp.comm.gather(paddle.ones([2]), group, 5 * group.rank)
+        tp.comm.gather(paddle.ones([2]), group, 5 * (group.rank == 1))
     with pytest.raises(ValueError, match="sizes add up to"):
         tp.comm.split(paddle.ones([7]), group, sizes=[1] * group.nranks)
 

@@ -12,10 +12,13 @@ from paddle_tp.comm.collectives import (  # noqa: E402
     reduce_scatter,
     split,
 )
+from paddle_tp.comm.grid import Grid, Layout  # noqa: E402
 from paddle_tp.comm.groups import shard_range, tensor_parallel_group  # noqa: E402
 from paddle_tp.comm.startup import init  # noqa: E402
 
 __all__ = [
+    "Grid",
+    "Layout",
     "all_gather",
     "all_reduce",
     "copy",

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from types import TracebackType
+from typing import Any
 
 import numpy as np
 import paddle
@@ -11,7 +12,6 @@ from paddle_tp._paddle import Group, eager_mode
 from paddle_tp.comm import transport
 
 _SLOTS = 10  # numbers that a rank can tell; fixed, since a failing rank must send as many
-_REPORT_BYTES = 4096
 
 
 class Agreement:
@@ -47,7 +47,7 @@ class Agreement:
         message = np.zeros(2 + _SLOTS, np.int64)
         message[:2] = error is not None, checksum(json.dumps(self._facts).encode())
         message[2 : 2 + len(self._numbers)] = self._numbers
-        table = self._exchange(message)
+        table = _exchange(message, self._group)
         if table[:, 0].any() or (table[:, 1] != table[0, 1]).any():
             problem = self._explain(error)
             if error is None:
@@ -56,14 +56,12 @@ class Agreement:
 
     def _explain(self, error: BaseException | None) -> Exception:
         """A second exchange, of text, once every rank knows that something is wrong."""
-        own = self._facts if error is None else [isinstance(error, TypeError), str(error)[:300]]
-        text = json.dumps(own).encode().ljust(_REPORT_BYTES)
-        table = self._exchange(np.frombuffer(text, np.int64))
-        reports = [json.loads(row.tobytes()) for row in table]
+        own = self._facts if error is None else [isinstance(error, TypeError), str(error)]
+        reports = share_objects(own, self._group)
         for rank, report in enumerate(reports):
             if isinstance(report, list):
                 kind = TypeError if report[0] else ValueError
-                return kind(f"Rank {rank} of the group refused its input: {report[1]}")
+                return kind(f"Rank {rank} of the group failed: {report[1]}")
         first = reports[0]
         rank, other = next((r, report) for r, report in enumerate(reports) if report != first)
         name = next(name for name in first | other if first.get(name) != other.get(name))
@@ -72,9 +70,20 @@ class Agreement:
             f"{first.get(name)} and rank {rank} has {other.get(name)}."
         )
 
-    def _exchange(self, message: np.ndarray) -> np.ndarray:
-        with eager_mode():
-            return transport.start_stack(paddle.to_tensor(message), self._group)().numpy()
+
+def share_objects(value: Any, group: Group | None) -> list[Any]:
+    """Every rank's `value`, which JSON must be able to hold. Two all-gathers."""
+    text = json.dumps(value).encode()
+    if group is None:
+        return [json.loads(text)]
+    words = int(_exchange(np.array([len(text) // 8 + 1]), group).max())
+    table = _exchange(np.frombuffer(text.ljust(8 * words), np.int64), group)
+    return [json.loads(row.tobytes()) for row in table]
+
+
+def _exchange(message: np.ndarray, group: Group) -> np.ndarray:
+    with eager_mode():
+        return transport.start_stack(paddle.to_tensor(message), group)().numpy()
 
 
 def checksum(data: bytes) -> int:

@@ -12,17 +12,20 @@ With `group=None`, or a group of one, each returns its input.
 
 from collections.abc import Callable, Sequence
 
+import paddle
 from paddle import Tensor
 
 from paddle_tp import _checks
 from paddle_tp._autograd import custom_gradient, needs_gradient, refuse_second_backward
-from paddle_tp._paddle import Group, c_identity, dtype_name, entry_point, in_static_graph
-from paddle_tp._tensors import FLOATS, check_tensor
+from paddle_tp._paddle import Group, c_identity, dtype_name, entry_point, in_static_graph, is_tensor
+from paddle_tp._tensors import FLOATS, cast, check_tensor, shape_of
 from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.groups import check_group, is_gloo, shard_sizes
+from paddle_tp.comm.transport import Sizes
 
 _DTYPES = (*FLOATS, "int64", "int32")
+_Move = Callable[[Tensor, Group, int, Sizes], Tensor]
 
 
 @entry_point
@@ -72,11 +75,8 @@ def split(
     axis = _check_axis(x, axis)
     if (group := check_group(group)) is None:
         return x
-    parts = _parts_of_whole(x, group, axis, sizes)
-    return _pair(
-        x,
-        lambda x: transport.own_part(x, group, axis, parts),
-        lambda g: transport.start_all_gather(g, group, axis, parts)(),
+    return _along(
+        x, group, axis, _parts_of_whole(x, group, axis, sizes), transport.own_part, _gather
     )
 
 
@@ -92,12 +92,7 @@ def gather(
     if (group := check_group(group)) is None:
         _check_axis(x, axis)
         return x
-    axis, parts = sizes_of_parts(x, group, axis, sizes)
-    return _pair(
-        x,
-        lambda x: transport.start_all_gather(x, group, axis, parts)(),
-        lambda g: transport.own_part(g, group, axis, parts),
-    )
+    return _along(x, group, *sizes_of_parts(x, group, axis, sizes), _gather, transport.own_part)
 
 
 @entry_point
@@ -112,12 +107,7 @@ def all_gather(
     if (group := check_group(group)) is None:
         _check_axis(x, axis)
         return x
-    axis, parts = sizes_of_parts(x, group, axis, sizes)
-    return _pair(
-        x,
-        lambda x: transport.start_all_gather(x, group, axis, parts)(),
-        lambda g: transport.start_reduce_scatter(g, group, axis, parts)(),
-    )
+    return _along(x, group, *sizes_of_parts(x, group, axis, sizes), _gather, _scatter_sum)
 
 
 @entry_point
@@ -131,22 +121,36 @@ def reduce_scatter(
     axis = _check_axis(x, axis)
     if (group := check_group(group)) is None:
         return x
-    parts = _parts_of_whole(x, group, axis, sizes)
-    return _pair(
-        x,
-        lambda x: transport.start_reduce_scatter(x, group, axis, parts)(),
-        lambda g: transport.start_all_gather(g, group, axis, parts)(),
-    )
+    return _along(x, group, axis, _parts_of_whole(x, group, axis, sizes), _scatter_sum, _gather)
+
+
+def replicated(parameter: Tensor, groups: Sequence[Group | None], dtype: str) -> Tensor:
+    """`copy` for a parameter whose replicas, over these groups, meet different tokens.
+
+    The result has `dtype`. The gradient is summed in that dtype or in float32, whichever is
+    wider, and reaches `main_grad` unrounded.
+    """
+    peers = [group for group in groups if group is not None]
+    if not peers and dtype_name(parameter) == dtype:
+        return parameter
+
+    def backward(gradient: Tensor) -> list[Tensor]:
+        gradient = cast(gradient, "float64" if dtype == "float64" else "float32")
+        for group in peers:
+            gradient = transport.start_all_reduce(gradient, group)()
+        return [gradient]
+
+    return custom_gradient(lambda x: cast(x, dtype), backward, [parameter])
 
 
 def sizes_of_parts(
     x: Tensor, group: Group, axis: int, sizes: Sequence[int] | None
-) -> tuple[int, list[int]]:
+) -> tuple[int, Sizes]:
     """The axis, made non-negative, and every rank's size along it."""
     if sizes is not None:
         axis = _check_axis(x, axis)
         parts = _check_sizes(sizes, group)
-        if x.shape[axis] != parts[group.rank]:
+        if x.shape[axis] not in (parts[group.rank], -1):
             raise ValueError(
                 f"sizes gives rank {group.rank} {parts[group.rank]} entries along axis {axis}, "
                 f"but its x has shape {list(x.shape)}."
@@ -157,7 +161,10 @@ def sizes_of_parts(
         other_axes = [n for i, n in enumerate(x.shape) if i != axis]
         agreement.same(axis=axis, dtype=dtype_name(x), **{"The shape off the axis": other_axes})
         agreement.tell(x.shape[axis])
-    return axis, [size for (size,) in agreement.told]
+    parts = [size for (size,) in agreement.told]
+    if min(parts) < 0:
+        return axis, transport.start_stack(paddle.full([], shape_of(x)[axis], "int64"), group)()
+    return axis, parts
 
 
 def _pair(
@@ -166,13 +173,37 @@ def _pair(
     return custom_gradient(forward, lambda gradient: [backward(gradient)], [x])
 
 
+def _along(
+    x: Tensor, group: Group, axis: int, sizes: Sizes, forward: _Move, backward: _Move
+) -> Tensor:
+    """A pair that moves parts along an axis. Sizes that are a tensor go in as an input."""
+    traced = [sizes] if is_tensor(sizes) else []
+
+    def differentiate(gradient: Tensor, *saved: Tensor) -> list[Tensor | None]:
+        result = backward(gradient, group, axis, saved[1] if traced else sizes)
+        return [result, *[None] * len(traced)]
+
+    return custom_gradient(
+        lambda x, *_: forward(x, group, axis, sizes),
+        differentiate,
+        [x, *traced],
+        save_inputs=bool(traced),
+    )
+
+
+def _gather(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Tensor:
+    return transport.start_all_gather(x, group, axis, sizes)()
+
+
+def _scatter_sum(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Tensor:
+    return transport.start_reduce_scatter(x, group, axis, sizes)()
+
+
 def _check_axis(x: Tensor, axis: int) -> int:
     check_tensor("x", x, _DTYPES)
     ndim = len(x.shape)
     if not -ndim <= _checks.integer("axis", axis) < ndim:
         raise ValueError(f"axis is {axis}, but x has shape {list(x.shape)}.")
-    if x.shape[axis] < 0:
-        raise ValueError(f"A static graph must know the size of axis {axis} to split or join it.")
     return axis % ndim
 
 
@@ -182,10 +213,13 @@ def _check_sizes(sizes: Sequence[int], group: Group) -> list[int]:
     return [_checks.integer("Each of sizes", size, minimum=0) for size in sizes]
 
 
-def _parts_of_whole(x: Tensor, group: Group, axis: int, sizes: Sequence[int] | None) -> list[int]:
+def _parts_of_whole(x: Tensor, group: Group, axis: int, sizes: Sequence[int] | None) -> Sizes:
+    if sizes is None and x.shape[axis] < 0:
+        later_ranks = paddle.arange(group.nranks - 1, -1, -1)
+        return (shape_of(x)[axis] + later_ranks) // group.nranks
     if sizes is None:
         return shard_sizes(x.shape[axis], group.nranks)
     parts = _check_sizes(sizes, group)
-    if sum(parts) != x.shape[axis]:
+    if x.shape[axis] not in (sum(parts), -1):
         raise ValueError(f"sizes add up to {sum(parts)}, but axis {axis} has {x.shape[axis]}.")
     return parts

@@ -1,9 +1,12 @@
 """Repairs that let fleet run on CPU ranks. Only `init` applies them, and only on gloo."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Callable
 from typing import Any
+
+import paddle
 
 from paddle_tp import _paddle
 from paddle_tp._paddle import core
@@ -12,9 +15,18 @@ from paddle_tp.comm import fleet_ops
 _PORT_ATTEMPTS = 5
 
 
+def avoid_libuv() -> None:
+    """With several libuv stores in a process, it can abort as it exits. Call before any store."""
+    with contextlib.suppress(ValueError):  # an older Paddle has only the plain store
+        paddle.set_flags({"FLAGS_tcp_store_using_libuv": False})
+
+
 def repair(strategy: Any) -> None:
     # Fleet's broadcast of a model's inputs moves them to a GPU first.
     strategy.hybrid_configs["mp_configs"].need_broadcast_data = False
+    # Gloo has neither batched nor partial point-to-point calls.
+    strategy.hybrid_configs["pp_configs"].use_batch_p2p_comm = False
+    strategy.pipeline_configs = {"enable_partial_send_recv": False}
     _paddle.wrap_process_group_factory(_with_own_store)
     fleet_ops.install()
 

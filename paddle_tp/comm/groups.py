@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp import _checks
-from paddle_tp._paddle import Group, entry_point, hybrid_group, is_eager_parameter
+from paddle_tp._paddle import Group, default_group, entry_point, hybrid_group, is_eager_parameter
 
 GroupArgument: TypeAlias = Group | Literal["auto"] | None
 
@@ -27,6 +27,11 @@ def shard_range(total: int, group: Group | None) -> tuple[int, int]:
     total = _checks.integer("total", total, minimum=0)
     group = check_group(group)
     return (0, total) if group is None else span(shard_sizes(total, group.nranks), group.rank)
+
+
+def world_group() -> Group | None:
+    """All ranks of the job, or None if there is only this one."""
+    return check_group(default_group()) if paddle.distributed.is_initialized() else None
 
 
 def shard_sizes(total: int, ranks: int) -> list[int]:

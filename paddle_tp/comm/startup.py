@@ -7,8 +7,9 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from paddle_tp import _checks
-from paddle_tp._paddle import default_group, hybrid_group
-from paddle_tp.comm import gloo
+from paddle_tp._paddle import default_group, device_type, hybrid_group, provide_device_id
+from paddle_tp.comm import gloo, mailboxes
+from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.groups import is_gloo
 
 
@@ -17,8 +18,8 @@ def init(*, tensor: int = 1, pipeline: int = 1, data: int | None = None) -> Any:
 
     `data` defaults to the ranks that are left over. On CPU ranks this first repairs Paddle's
     gloo support; on other devices it changes nothing in Paddle. A second call with the same
-    degrees returns the same group. Above tensor degree 1 fleet reseeds Paddle, so call
-    `paddle.seed` afterwards.
+    degrees returns the same group. Above tensor degree 1 fleet reseeds Paddle, on all ranks
+    alike, with a number drawn from the first rank's generator.
     """
     degrees = _degrees(tensor, pipeline, data, dist.get_world_size())
     if not paddle.in_dynamic_mode():
@@ -34,13 +35,28 @@ def init(*, tensor: int = 1, pipeline: int = 1, data: int | None = None) -> Any:
         return running
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = degrees
+    on_gloo = False
     if dist.get_world_size() > 1:
+        if device_type() == "cpu":
+            gloo.avoid_libuv()
         dist.init_parallel_env()
-        if is_gloo(default_group()):
+        if on_gloo := is_gloo(default_group()):
             gloo.repair(strategy)
+    if device_type() == "cpu":
+        provide_device_id()
+    if degrees["mp_degree"] > 1:
+        strategy.tensor_parallel_configs = {"tensor_init_seed": _shared_seed()}
     fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
-    fleet.utils.log_util.set_log_level("INFO")
+    if on_gloo and degrees["pp_degree"] > 1:
+        mailboxes.install(hybrid_group())
     return hybrid_group()
+
+
+def _shared_seed() -> int:
+    """Left to itself, fleet gives each rank a seed of its own, and replicas drift apart."""
+    with Agreement(default_group()) as agreement:
+        agreement.tell(int(paddle.randint(1, 2**30, [1]).item()))
+    return agreement.told[0][0]
 
 
 def _degrees(tensor: int, pipeline: int, data: int | None, ranks: int) -> dict[str, int]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 class Message:
     collective: str
     shape: tuple[int, ...]
-    bytes_sent: int  # by this rank, as a ring algorithm sends them
+    bytes_sent: int  # by a ring algorithm, averaged over the ranks
 
 
 _recordings: ContextVar[tuple[list[Message], ...]] = ContextVar("recordings", default=())
@@ -28,6 +28,6 @@ def recording() -> Iterator[list[Message]]:
 
 
 def record(collective: str, shape: tuple[int, ...], input_bytes: int, ranks: int) -> None:
-    share = {"all_gather": ranks, "all_reduce": 2, "reduce_scatter": 1}[collective]
+    share = {"all_gather": ranks, "all_reduce": 2}.get(collective, 1)
     for messages in _recordings.get():
         messages.append(Message(collective, shape, input_bytes * share * (ranks - 1) // ranks))

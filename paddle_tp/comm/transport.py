@@ -1,25 +1,38 @@
 """Collectives without gradients, alike on every process-group back end and in static graphs.
 
-They take any strides, empty tensors and uneven parts, and never change their input. On NCCL and
-BKCL they are Paddle's native calls. Gloo lacks reduce-scatter and `_c_concat`, sums float16
-wrongly, and dies on empty tensors; that is made up for here.
+They take any strides, empty tensors and uneven parts, and leave their input as it is unless they
+say otherwise. On NCCL and BKCL they are Paddle's native calls. Gloo lacks reduce-scatter and
+`_c_concat`, sums float16 wrongly, and dies on empty tensors; that is made up for here.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
 from paddle_tp import _paddle
-from paddle_tp._paddle import Group, dtype_name, in_static_graph
-from paddle_tp._tensors import HALVES, cast, contiguous, join, narrow, pad, resized
+from paddle_tp._paddle import Group, dtype_name, in_static_graph, is_tensor
+from paddle_tp._tensors import (
+    HALVES,
+    cast,
+    computable,
+    contiguous,
+    join,
+    narrow,
+    pad,
+    resized,
+    shape_of,
+)
 from paddle_tp.comm import traffic
 from paddle_tp.comm.groups import is_gloo, span
 
 # Calling it waits for a collective that has been started, and gives its result.
 Pending = Callable[[], Tensor]
+# Each rank's size along an axis. Where a static graph does not know them, they are a tensor.
+Sizes: TypeAlias = Any
 
 
 def start_all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Pending:
@@ -29,7 +42,7 @@ def start_all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Pen
     dtype = dtype_name(x)
     total = contiguous(cast(x, "float32") if dtype in HALVES and is_gloo(group) else x)
     if in_static_graph():
-        total = _paddle.graph_all_reduce(total, _for_graph(group))
+        total = _paddle.graph_all_reduce(_in_turn(total), _for_graph(group))
         return lambda: cast(total, dtype)
     if dtype_name(total) == dtype and not overwrite:
         total = total.clone()
@@ -41,7 +54,7 @@ def start_all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Pen
 def start_stack(x: Tensor, group: Group) -> Pending:
     """Every rank's `x`, which must have one shape, along a new first axis."""
     if in_static_graph():
-        stacked = _paddle.graph_all_gather(x.unsqueeze(0), _for_graph(group))
+        stacked = _paddle.graph_all_gather(_in_turn(x.unsqueeze(0)), _for_graph(group))
         return lambda: stacked
     stacked = paddle.empty([group.nranks, *x.shape], x.dtype)
     if 0 in x.shape:
@@ -52,13 +65,13 @@ def start_stack(x: Tensor, group: Group) -> Pending:
     return _after(task, lambda: stacked, part)
 
 
-def start_all_gather(x: Tensor, group: Group, axis: int, sizes: Sequence[int]) -> Pending:
+def start_all_gather(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Pending:
     """The ranks' parts, of the given sizes along `axis`, joined along it."""
-    largest = max(sizes)
+    largest = paddle.max(sizes) if is_tensor(sizes) else max(sizes)
     part = pad(x, axis, largest)
     if 0 in part.shape:
         return lambda: paddle.zeros(resized(x.shape, axis, sum(sizes)), x.dtype)
-    if axis == len(x.shape) - 1 > 0 and not is_gloo(group):
+    if axis == len(x.shape) - 1 > 0 and not is_gloo(group) and not in_static_graph():
         note("all_gather", part, group)
         joined = _paddle.c_concat(contiguous(part), group)
         return lambda: _drop_padding(joined, axis, sizes)
@@ -69,12 +82,12 @@ def start_all_gather(x: Tensor, group: Group, axis: int, sizes: Sequence[int]) -
     return lambda: _drop_padding(stacked().transpose(order).flatten(axis, axis + 1), axis, sizes)
 
 
-def start_reduce_scatter(x: Tensor, group: Group, axis: int, sizes: Sequence[int]) -> Pending:
+def start_reduce_scatter(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Pending:
     """This rank's part, along `axis`, of the sum over ranks."""
-    if is_gloo(group) or in_static_graph() or 0 in x.shape:
-        total = start_all_reduce(x, group)
-        return lambda: own_part(total(), group, axis, sizes)
-    # The native call splits axis 0 into equal parts.
+    if in_static_graph() or 0 in x.shape:
+        whole = start_all_reduce(x, group)
+        return lambda: own_part(whole(), group, axis, sizes)
+    # The calls below split axis 0 into equal parts.
     largest = max(sizes)
     if axis == 0 and min(sizes) == largest:
         parts = contiguous(x)
@@ -83,12 +96,47 @@ def start_reduce_scatter(x: Tensor, group: Group, axis: int, sizes: Sequence[int
         parts = join([pad(narrow(x, axis, *s), axis, largest) for s in spans], 0)
     result = paddle.empty(resized(x.shape, axis, largest), x.dtype)
     note("reduce_scatter", parts, group)
-    task = dist.stream.reduce_scatter(result, parts, group=group, sync_op=False)
-    return _after(task, lambda: contiguous(narrow(result, axis, 0, sizes[group.rank])), parts)
+
+    def own(total: Tensor) -> Tensor:
+        return contiguous(narrow(total, axis, 0, sizes[group.rank]))
+
+    if not is_gloo(group):
+        task = dist.stream.reduce_scatter(result, parts, group=group, sync_op=False)
+        return _after(task, lambda: own(result), parts)
+    # Each rank in turn deals out its parts, which sends as many bytes as a ring would.
+    total: Tensor = None
+    for source in range(group.nranks):
+        group.process_group.scatter_tensor(result, parts, source, True)
+        term = computable(result)
+        total = term.clone() if total is None else total.add_(term)
+    return lambda: own(cast(total, dtype_name(x)))
 
 
-def own_part(x: Tensor, group: Group, axis: int, sizes: Sequence[int]) -> Tensor:
+def broadcast(
+    x: Tensor | None, group: Group, source: int, shape: Sequence[int], dtype: str
+) -> Tensor:
+    """The `x` of the group's rank `source`. The other ranks need only its shape and dtype."""
+    result = contiguous(x) if group.rank == source else paddle.empty(shape, dtype)
+    if 0 not in shape:
+        note("broadcast", result, group)
+        dist.broadcast(result, group.ranks[source], group)
+    return result
+
+
+def reduce(x: Tensor, group: Group, target: int) -> Tensor | None:
+    """The sum over ranks on the group's rank `target`, and None elsewhere. `x` is used up."""
+    total = contiguous(cast(x, "float32") if dtype_name(x) in HALVES and is_gloo(group) else x)
+    if 0 not in x.shape:
+        note("reduce", total, group)
+        dist.reduce(total, group.ranks[target], group=group)
+    return cast(total, dtype_name(x)) if group.rank == target else None
+
+
+def own_part(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Tensor:
     """This rank's part of `x`, copied so that it does not keep the whole alive."""
+    if is_tensor(sizes):
+        stop = paddle.cumsum(sizes)[group.rank]
+        return paddle.gather(x, paddle.arange(stop - sizes[group.rank], stop), axis)
     part = narrow(x, axis, *span(sizes, group.rank))
     return part if 0 in part.shape else paddle.assign(contiguous(part))
 
@@ -99,7 +147,10 @@ def note(collective: str, x: Tensor, group: Group) -> None:
         traffic.record(collective, tuple(x.shape), size, group.nranks)
 
 
-def _drop_padding(joined: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+def _drop_padding(joined: Tensor, axis: int, sizes: Sizes) -> Tensor:
+    if is_tensor(sizes):
+        filled = paddle.arange(paddle.max(sizes)).unsqueeze(0) < paddle.unsqueeze(sizes, 1)
+        return paddle.gather(joined, filled.flatten().nonzero().flatten(), axis)
     largest = max(sizes)
     if min(sizes) == largest:
         return contiguous(joined)
@@ -114,6 +165,17 @@ def _after(task: _paddle.core.task, result: Pending, *in_flight: Tensor) -> Pend
         return result()
 
     return wait
+
+
+def _in_turn(x: Tensor) -> Tensor:
+    """`x`, made to depend on the graph's previous collective through two reshapes.
+
+    Paddle's executor does not see the collectives inside a custom gradient, and would run them
+    in any order, which differs between ranks.
+    """
+    if (previous := _paddle.last_traced_collective()) is None:
+        return x
+    return x.reshape([paddle.numel(previous) * 0 - 1]).reshape(shape_of(x))
 
 
 def _for_graph(group: Group) -> Group:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from paddle_tp import _checks
-from paddle_tp._paddle import Group, default_group, hybrid_group, is_tensor
+from paddle_tp._paddle import Group, hybrid_group, is_tensor
 from paddle_tp.comm.agreement import Agreement
-from paddle_tp.comm.groups import GroupArgument, check_group
+from paddle_tp.comm.groups import GroupArgument, check_group, world_group
 from paddle_tp.head.graph import refuse_static_graph
 from paddle_tp.head.options import Options
 from paddle_tp.head.targets import Targets
@@ -62,7 +61,7 @@ def _data_groups(group: GroupArgument) -> list[Group | None]:
     if (hybrid := hybrid_group()) is not None:
         groups = [hybrid.get_data_parallel_group(), hybrid.get_sharding_parallel_group()]
         return [peers for peers in groups if check_group(peers)]
-    return [check_group(default_group())] if paddle.distributed.is_initialized() else []
+    return [world_group()]
 
 
 def _local_total(

@@ -7,11 +7,11 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle import device_type, dtype_name, entry_point, in_static_graph, without_amp
-from paddle_tp._tensors import join
+from paddle_tp._tensors import join, shape_of
 from paddle_tp.comm.groups import GroupArgument
 from paddle_tp.head import eager, graph, selection, statistics
 from paddle_tp.head.operands import Head
-from paddle_tp.head.plan import Plan, make_plan
+from paddle_tp.head.plan import Plan, draw_seed, make_plan
 from paddle_tp.head.targets import Targets
 from paddle_tp.kernels.interface import Array, Extras, Logits
 from paddle_tp.kernels.portable import PortableBackend
@@ -89,13 +89,12 @@ def linear_sample(
     are those of `linear_cross_entropy`.
     """
     graph.refuse_static_graph("linear_sample")
-    high, low = paddle.randint(0, 2**31 - 1, [2]).tolist()
     plan = make_plan(
         [Head(hidden, weight, bias)],
         Targets(needs_labels=False),
         group,
         buffers=_BUFFERS,
-        seed=high << 31 | low,
+        seed=draw_seed(),
         top_k=top_k,
         top_p=top_p,
         transpose_y=transpose_y,
@@ -215,6 +214,6 @@ def _traced_top_k(plan: Plan, k: int) -> tuple[Tensor, Tensor]:
     row = traced.merged(parts, Extras())
     own = selection.best_of_candidates(join(candidates, 2), k)
     best = selection.best_of_ranks(own, plan.group, plan.widths, k)
-    shape = [paddle.shape(head.hidden)[i] if n < 0 else n for i, n in enumerate(plan.shape)]
+    shape = shape_of(traced.whole_hidden)[:-1]
     log_probs = _log_probs(best[0], row.max, row.sum.log()).reshape([*shape, k])
     return log_probs.detach(), best[1].astype("int64").reshape([*shape, k])

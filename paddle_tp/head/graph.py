@@ -7,12 +7,13 @@ as it merges those of ranks. Tokens that do not count are masked, not skipped.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import paddle
 from paddle import Tensor
 
 from paddle_tp._autograd import Gradients, custom_gradient, needs_gradient
-from paddle_tp._tensors import cast, computable, join, narrow, pad
+from paddle_tp._tensors import cast, computable, join, narrow, pad, shape_of
 from paddle_tp.comm import collectives
 from paddle_tp.head import statistics
 from paddle_tp.head.loop import Shard
@@ -56,13 +57,18 @@ class TracedHead:
         self.axis = 0 if head.transpose_y else 1
 
     def hidden_matrix(self) -> Tensor:
-        """All tokens' hidden states. Their gradient is summed over the ranks."""
+        """All tokens' hidden states, [tokens, H]. Their gradient is summed over the ranks."""
+        return self.whole_hidden.reshape([-1, self.head.weight.shape[1 - self.axis]])
+
+    @cached_property
+    def whole_hidden(self) -> Tensor:
         plan, hidden = self.plan, cast(self.head.hidden, self.backend.sum_dtype)
         if plan.slices:
-            hidden = collectives.all_gather(hidden, plan.group, 0, plan.slices)
+            known = plan.slices if min(plan.slices) >= 0 else None
+            hidden = collectives.all_gather(hidden, plan.group, 0, known)
         else:
             hidden = collectives.copy(hidden, plan.group)
-        return hidden.reshape([-1, self.head.weight.shape[1 - self.axis]])
+        return hidden
 
     def slices(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[Slice]:
         shard, backend = self.plan.shard, self.backend
@@ -187,10 +193,7 @@ class TracedTokens(TracedHead):
         return paddle.where(self.counts, row, paddle.zeros_like(row)) * self.weight
 
     def like_labels(self, row: Tensor) -> Tensor:
-        labels: Tensor = self.plan.targets.labels
-        return row.reshape(
-            [paddle.shape(labels)[i] if n < 0 else n for i, n in enumerate(labels.shape)]
-        )
+        return row.reshape(shape_of(self.plan.targets.labels))
 
     def loss(self, make_objective: ObjectiveFactory) -> Tensor:
         losses = self.weighted(self.results(make_objective)[0])

@@ -38,7 +38,7 @@ class Plan:
     backend: PaddleBackend
     shard: Shard
     widths: list[int]  # true vocabulary entries on each rank
-    slices: list[int] | None  # under sequence parallelism, each rank's size along axis 0
+    slices: list[int] | None  # under sequence parallelism, each rank's size on axis 0, or -1
     shape: list[int]  # of per-token results
     chunk_size: int
     seed: int  # rank 0's
@@ -88,10 +88,6 @@ def make_plan(
         sliced = options.sequence_parallel and group is not None
         if options.sequence_parallel and len(shape) < 2:
             raise ValueError(f"sequence_parallel=True needs a token axis, but {name} is {shape}.")
-        if sliced and shape[0] < 0:
-            raise ValueError(
-                f"With sequence_parallel=True a static graph must know {name}'s axis 0."
-            )
         backend = select_backend(options.backend, dtype_name(activation), device_type(activation))
         tokens = class_weight = None
         if not in_static_graph():
@@ -116,7 +112,7 @@ def make_plan(
     widths = _true_widths(operands, all_columns, fingerprints, options.vocab_size)
     vocab, rank = sum(widths), group.rank if group else 0
     if sliced:
-        shape[0] = sum(slices)
+        shape[0] = sum(slices) if min(slices) >= 0 else -1
     targets.check_against(name, shape, options)
     label_shape = shape[:-1] if (given := targets.shape()) is None else given
     if targets.class_weight is not None and targets.class_weight.shape[0] != vocab:

@@ -1,0 +1,5 @@
+import sys
+
+from paddle_tp.cli.main import main
+
+sys.exit(main())
