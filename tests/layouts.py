@@ -4,15 +4,23 @@ import contextlib
 import io
 import math
 import os
-from pathlib import Path
 
 LAYOUTS = {
     "2": {"tensor": 2},
     "3": {"tensor": 3},
     "4": {"tensor": 4},
-    "data2-tensor2": {"data": 2, "tensor": 2},
+    "8": {"tensor": 8},
+    "9": {"tensor": 9},
     "data2-tensor4": {"data": 2, "tensor": 4},
+    "pipeline2": {"pipeline": 2},
+    "pipeline4": {"pipeline": 4},
+    "tensor2-pipeline2": {"tensor": 2, "pipeline": 2},
+    "data2-pipeline2": {"data": 2, "pipeline": 2},
+    "data2-tensor2-pipeline2": {"data": 2, "tensor": 2, "pipeline": 2},
 }
+
+
+PIPELINES = [name for name in LAYOUTS if "pipeline" in name]
 
 
 def ranks_of(layout):
@@ -35,10 +43,7 @@ def run_tests(settings, report):
 
     send, output = report, io.StringIO()
     arguments = ["-x", "-q", "--tb=short", "-p", "no:cacheprovider", *settings["arguments"]]
-    # Collecting is slow on a crowded machine, and a named layout concerns few files.
-    tests = sorted(Path(__file__).parent.glob("test_*.py"))
-    files = [str(path) for path in tests if layout in path.read_text()]
     with contextlib.redirect_stdout(output):
-        status = pytest.main([*files, *arguments], plugins=[Reporter()])
+        status = pytest.main([*settings["files"], *arguments], plugins=[Reporter()])
     if status:
         raise CommandError(output.getvalue())

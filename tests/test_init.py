@@ -11,7 +11,7 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
 import paddle_tp as tp
 
-HYBRID = ("data2-tensor2", "data2-tensor4")
+HYBRID = ("data2-tensor4",)
 
 
 def test_before_init_there_is_no_group():

@@ -64,7 +64,7 @@ def test_one_seed_gives_the_dense_layers_start(group):
 def test_an_untied_head_can_keep_its_logits_sharded(group):
     head = tp.nn.ParallelLMHead(6, 11, gather_output=False)
     assert head.bias is None
-    assert_close(head(tensor(TABLE)), TABLE @ numbers(head.weight).T)
+    assert_close(head(tensor(TABLE)), TABLE @ numbers(head.weight))
 
 
 @pytest.mark.parametrize("bad", [11, -1])

@@ -2,70 +2,19 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle import Group, dtype_name, eager_mode, in_static_graph, to_param_attr
-from paddle_tp._tensors import contiguous, narrow, to_host
-from paddle_tp.comm import transport
-from paddle_tp.comm.groups import check_group, shard_sizes, span, tensor_parallel_group
+from paddle_tp._tensors import to_host
+from paddle_tp.comm.groups import check_group, tensor_parallel_group
+from paddle_tp.comm.placement import Placement
 
-
-@dataclass(frozen=True)
-class Cut:
-    """One axis of a tensor, divided among a group's ranks."""
-
-    axis: int
-    group: Group
-    sizes: list[int]
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Which block of a dense tensor this rank holds. Each cut divides what the one before left."""
-
-    dense_shape: tuple[int, ...]
-    cuts: tuple[Cut, ...]
-
-    @classmethod
-    def even(
-        cls, dense_shape: Sequence[int], cuts: Sequence[tuple[int, Group | None]]
-    ) -> "Placement":
-        """Each (axis, group) cuts as `shard_range` does."""
-        placement = cls(tuple(dense_shape), ())
-        for axis, group in cuts:
-            if group is not None:
-                cut = Cut(axis, group, shard_sizes(placement.shape[axis], group.nranks))
-                placement = cls(placement.dense_shape, (*placement.cuts, cut))
-        return placement
-
-    @property
-    def spans(self) -> list[tuple[int, int]]:
-        """(start, stop) on each axis."""
-        spans = [(0, size) for size in self.dense_shape]
-        for cut in self.cuts:
-            start, stop = span(cut.sizes, cut.group.rank)
-            spans[cut.axis] = (spans[cut.axis][0] + start, spans[cut.axis][0] + stop)
-        return spans
-
-    @property
-    def shape(self) -> list[int]:
-        return [stop - start for start, stop in self.spans]
-
-    def take(self, dense: Tensor) -> Tensor:
-        for axis, (start, stop) in enumerate(self.spans):
-            dense = narrow(dense, axis, start, stop)
-        return contiguous(dense)
-
-    def join(self, block: Tensor) -> Tensor:
-        """The dense tensor, on every rank. One all-gather for each cut."""
-        for cut in reversed(self.cuts):
-            block = transport.start_all_gather(block, cut.group, cut.axis, cut.sizes)()
-        return block
+Self = TypeVar("Self", bound="ShardedLayer")
 
 
 class ShardedLayer(paddle.nn.Layer):
@@ -73,12 +22,7 @@ class ShardedLayer(paddle.nn.Layer):
         super().__init__()
         self._placements: dict[str, Placement] = {}
 
-    @property
-    def placements(self) -> Mapping[str, Placement]:
-        """By parameter name."""
-        return self._placements
-
-    def add_shard(
+    def _add_shard(
         self,
         name: str,
         placement: Placement,
@@ -123,14 +67,52 @@ class ShardedLayer(paddle.nn.Layer):
             parameter.is_distributed = bool(placement.cuts)
             if len(placement.cuts) == 1:
                 parameter.split_axis = placement.cuts[0].axis
-        self.share(name, parameter, placement)
+        self._share(name, parameter, placement)
 
-    def share(self, name: str, parameter: Tensor, placement: Placement) -> None:
+    def _share(self, name: str, parameter: Tensor, placement: Placement) -> None:
         """Hold a parameter that exists already."""
         setattr(self, name, parameter)
         self._placements[name] = placement
+
+    @classmethod
+    def _from_weights(
+        cls: type[Self], weights: Mapping[str, Tensor | None], *args: Any, **kwargs: Any
+    ) -> Self:
+        """Build the layer with this rank's blocks of these dense parameters, and their settings."""
+        present = {name: weight for name, weight in weights.items() if weight is not None}
+        random_state = paddle.get_rng_state()
+        with _default_dtype(next(map(dtype_name, present.values()), paddle.get_default_dtype())):
+            layer = cls(*args, **kwargs)
+        paddle.set_rng_state(random_state)
+        for name, dense in present.items():
+            parameter = getattr(layer, name)
+            parameter.set_value(layer._placements[name].take(dense.detach()))
+            for setting in ("trainable", "optimize_attr", "regularizer", "need_clip"):
+                setattr(parameter, setting, copy.copy(getattr(dense, setting)))
+        return layer
+
+
+def placements_of(layer: paddle.nn.Layer) -> Mapping[str, Placement]:
+    """By name, those of the layer's own parameters."""
+    return layer._placements if isinstance(layer, ShardedLayer) else {}
 
 
 def layer_group(mp_group: Group | None) -> Group | None:
     """As in fleet's layers, None means fleet's model-parallel group."""
     return tensor_parallel_group() if mp_group is None else check_group(mp_group)
+
+
+def check_twin(dense: Any, *kinds: type) -> None:
+    if not isinstance(dense, kinds):
+        names = " or ".join(f"paddle.nn.{kind.__name__}" for kind in kinds)
+        raise TypeError(f"from_dense needs a {names}, got {type(dense).__name__}.")
+
+
+@contextmanager
+def _default_dtype(dtype: str) -> Iterator[None]:
+    before = paddle.get_default_dtype()
+    paddle.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        paddle.set_default_dtype(before)

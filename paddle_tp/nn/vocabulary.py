@@ -2,21 +2,96 @@
 
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from paddle_tp._checks import flag, integer
-from paddle_tp._paddle import Group, entry_point
+from paddle_tp._paddle import Group, embedding_padding_index, entry_point
 from paddle_tp.comm import collectives
+from paddle_tp.comm.placement import Placement
 from paddle_tp.head.cross_entropy import linear_cross_entropy
-from paddle_tp.nn.sharded import Placement, ShardedLayer, layer_group
-from paddle_tp.ops.embedding import embedding
-from paddle_tp.ops.matmul import check_linear, column_parallel_linear
+from paddle_tp.head.log_probs import LogProbs, linear_log_probs
+from paddle_tp.nn.sharded import Self, ShardedLayer, check_twin, layer_group
+from paddle_tp.ops.embedding import check_ids, partial_embedding
+from paddle_tp.ops.linear import column_parallel_linear
 
 
-class VocabParallelEmbedding(ShardedLayer):
+class Table(ShardedLayer):
+    """What the embeddings of all layouts share."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+        super().__init__()
+        self.num_embeddings = integer("num_embeddings", num_embeddings, minimum=1)
+        self.embedding_dim = integer("embedding_dim", embedding_dim, minimum=1)
+
+    @classmethod
+    def from_dense(cls: type[Self], dense: paddle.nn.Embedding, **options: Any) -> Self:
+        """This rank's part of `dense`. `options` are the constructor's other arguments."""
+        check_twin(dense, paddle.nn.Embedding)
+        if embedding_padding_index(dense) is not None:
+            raise ValueError(f"{cls.__name__} has no padding_idx, and the dense embedding has one.")
+        return cls._from_weights({"weight": dense.weight}, *dense.weight.shape, **options)
+
+    def tied_head(self) -> "Head":
+        """A head without a bias that shares this weight and this layout."""
+        raise NotImplementedError
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, held={list(self.weight.shape)}"
+
+
+class Head(ShardedLayer):
+    """What the heads of all layouts share. An own weight is [H, V], and a tied one [V, H]."""
+
+    def __init__(self, hidden_size: int, vocab_size: int, tied_to: Table | None) -> None:
+        super().__init__()
+        self.hidden_size = integer("hidden_size", hidden_size, minimum=1)
+        self.vocab_size = integer("vocab_size", vocab_size, minimum=1)
+        self.transpose_y = tied_to is not None
+
+    @classmethod
+    def from_dense(cls: type[Self], dense: paddle.nn.Linear, **options: Any) -> Self:
+        """This rank's part of `dense`. `options` are the constructor's other arguments."""
+        check_twin(dense, paddle.nn.Linear)
+        weights = {"weight": dense.weight, "bias": dense.bias}
+        has_bias = dense.bias is not None
+        return cls._from_weights(weights, *dense.weight.shape, has_bias=has_bias, **options)
+
+    @entry_point
+    def forward(self, hidden: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:
+        """With labels, the fused loss under `linear_cross_entropy`'s options. Without, logits."""
+        if labels is not None:
+            return self._loss(hidden, labels, options | {"transpose_y": self.transpose_y})
+        if options:
+            raise TypeError(f"{', '.join(options)} can only be given together with labels.")
+        return self._logits(hidden)
+
+    @entry_point
+    def log_probs(self, hidden: Tensor, labels: Tensor, **options: Any) -> LogProbs:
+        """`linear_log_probs`, under its options."""
+        return self._log_probs(hidden, labels, options | {"transpose_y": self.transpose_y})
+
+    def _tie(self, other: Table, kind: type, weight_attr: Any) -> None:
+        if not isinstance(other, kind):
+            raise TypeError(f"tied_to must be a {kind.__name__}, got {type(other).__name__}.")
+        if (other.num_embeddings, other.embedding_dim) != (self.vocab_size, self.hidden_size):
+            raise ValueError(
+                f"The head has vocab_size={self.vocab_size} and hidden_size={self.hidden_size}, "
+                f"but tied_to has {other.num_embeddings} rows of {other.embedding_dim}."
+            )
+        if weight_attr is not None:
+            raise ValueError("A tied head has no weight of its own, so it takes no weight_attr.")
+        self._share("weight", other.weight, other._placements["weight"])
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, {self.vocab_size}, held={list(self.weight.shape)}"
+
+
+class VocabParallelEmbedding(Table):
     """`nn.Embedding` whose [V, H] weight is split by rows. The ranks need not divide V.
 
-    Every rank passes the same ids and gets the whole result. One all-reduce forward.
+    Every rank passes the same ids and gets the whole result, for one all-reduce. With
+    `sequence_parallel` it gets its slice of axis 0, for one reduce-scatter.
     """
 
     def __init__(
@@ -26,27 +101,35 @@ class VocabParallelEmbedding(ShardedLayer):
         weight_attr: Any = None,
         mp_group: Group | None = None,
         name: str | None = None,
+        *,
+        sequence_parallel: bool = False,
     ) -> None:
-        super().__init__()
-        self.num_embeddings = integer("num_embeddings", num_embeddings, minimum=1)
-        self.embedding_dim = integer("embedding_dim", embedding_dim, minimum=1)
+        super().__init__(num_embeddings, embedding_dim)
         self.group = layer_group(mp_group)
+        self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
         shape = (self.num_embeddings, self.embedding_dim)
-        self.add_shard("weight", Placement.even(shape, [(0, self.group)]), weight_attr)
+        self._add_shard("weight", Placement.even(shape, [(0, self.group)]), weight_attr)
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
-        start = self.placements["weight"].spans[0][0]
-        return embedding(x, self.weight, self.group, start, self.num_embeddings)
+        check_ids(x, self.num_embeddings, self.group)
+        start = self._placements["weight"].spans[0][0]
+        found = partial_embedding(x, self.weight, start, self.num_embeddings)
+        add_up = collectives.reduce_scatter if self.sequence_parallel else collectives.all_reduce
+        return add_up(found, self.group)
 
-    def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, rows={self.weight.shape[0]}"
+    def tied_head(self) -> "ParallelLMHead":
+        sizes = self.embedding_dim, self.num_embeddings
+        return ParallelLMHead(*sizes, tied_to=self, sequence_parallel=self.sequence_parallel)
 
 
-class ParallelLMHead(ShardedLayer):
-    """A language-model head whose [V, H] weight is split by rows.
+class ParallelLMHead(Head):
+    """A language-model head that is split by vocabulary.
 
-    With `tied_to`, it uses that embedding's weight and group instead of its own.
+    Args:
+        gather_output: whether logits, when there are no labels, cover the whole vocabulary.
+        tied_to: the embedding whose weight and group to use.
+        sequence_parallel: the hidden states are this rank's slice of axis 0.
     """
 
     def __init__(
@@ -59,62 +142,41 @@ class ParallelLMHead(ShardedLayer):
         mp_group: Group | None = None,
         *,
         tied_to: VocabParallelEmbedding | None = None,
+        sequence_parallel: bool = False,
     ) -> None:
-        super().__init__()
-        self.hidden_size = integer("hidden_size", hidden_size, minimum=1)
-        self.vocab_size = integer("vocab_size", vocab_size, minimum=1)
+        super().__init__(hidden_size, vocab_size, tied_to)
         self.gather_output = flag("gather_output", gather_output)
-        shape = (self.vocab_size, self.hidden_size)
+        self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
+        shape = (self.hidden_size, self.vocab_size)
         if tied_to is None:
             self.group = layer_group(mp_group)
-            self.add_shard("weight", Placement.even(shape, [(0, self.group)]), weight_attr)
+            self._add_shard("weight", Placement.even(shape, [(1, self.group)]), weight_attr)
         else:
-            _check_tie(tied_to, shape, weight_attr, mp_group)
+            self._tie(tied_to, VocabParallelEmbedding, weight_attr)
             self.group = tied_to.group
-            self.share("weight", tied_to.weight, tied_to.placements["weight"])
+            if mp_group is not None and layer_group(mp_group) is not self.group:
+                raise ValueError("A tied head must use the mp_group of tied_to.")
         if flag("has_bias", has_bias):
-            self.add_shard("bias", Placement.even(shape[:1], [(0, self.group)]), is_bias=True)
+            self._add_shard("bias", Placement.even(shape[1:], [(0, self.group)]), is_bias=True)
         else:
             self.bias = None
 
-    @entry_point
-    def forward(self, hidden: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:
-        """With labels, the fused loss under `linear_cross_entropy`'s options. Without, logits."""
-        if labels is not None:
-            return linear_cross_entropy(
-                hidden,
-                self.weight,
-                labels,
-                self.bias,
-                transpose_y=True,
-                group=self.group,
-                **options,
-            )
-        if options:
-            raise TypeError(f"{', '.join(options)} can only be given together with labels.")
-        check_linear(("hidden", "the head's weight"), hidden, self.weight, self.bias, True)
+    @property
+    def _layout(self) -> dict[str, Any]:
+        return {"group": self.group, "sequence_parallel": self.sequence_parallel}
+
+    def _loss(self, hidden: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
+        return linear_cross_entropy(
+            hidden, self.weight, labels, self.bias, **self._layout, **options
+        )
+
+    def _log_probs(self, hidden: Tensor, labels: Tensor, options: dict[str, Any]) -> LogProbs:
+        return linear_log_probs(hidden, self.weight, labels, self.bias, **self._layout, **options)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
         logits = column_parallel_linear(
-            hidden, self.weight, self.bias, self.group, transpose_y=True
+            hidden, self.weight, self.bias, transpose_y=self.transpose_y, **self._layout
         )
         if self.group is None or not self.gather_output:
             return logits
-        return collectives.gather(logits, self.group, -1, self.placements["weight"].cuts[0].sizes)
-
-    def extra_repr(self) -> str:
-        return f"{self.hidden_size}, {self.vocab_size}, rows={self.weight.shape[0]}"
-
-
-def _check_tie(
-    other: VocabParallelEmbedding, shape: tuple[int, int], weight_attr: Any, group: Group | None
-) -> None:
-    if not isinstance(other, VocabParallelEmbedding):
-        raise TypeError(
-            f"tied_to must be a paddle_tp.nn.VocabParallelEmbedding, got {type(other).__name__}."
-        )
-    if (other.num_embeddings, other.embedding_dim) != shape:
-        raise ValueError(
-            f"The head has vocab_size={shape[0]} and hidden_size={shape[1]}, but tied_to has "
-            f"{other.num_embeddings} rows of {other.embedding_dim}."
-        )
-    if weight_attr is not None or (group is not None and layer_group(group) is not other.group):
-        raise ValueError("A tied head takes its weight_attr and mp_group from tied_to.")
+        return collectives.gather(logits, self.group, -1, self._placements["weight"].cuts[0].sizes)

@@ -5,23 +5,11 @@ from paddle import Tensor
 
 from paddle_tp._paddle import Group, dtype_name, in_static_graph
 from paddle_tp._tensors import cast, check_tensor, computable, to_host
-from paddle_tp.comm import collectives
 from paddle_tp.comm.agreement import Agreement
 
 
-def embedding(ids: Tensor, weight: Tensor, group: Group | None, start: int, vocab: int) -> Tensor:
-    """[...] -> [..., H] on every rank, where `weight` holds the rows from id `start` on.
-
-    Each rank looks up the ids that it holds and gives zeros for the rest. One all-reduce forward,
-    after a small exchange that makes a bad id fail on all ranks; nothing is sent backward.
-    """
-    return collectives.all_reduce(partial_embedding(ids, weight, group, start, vocab), group)
-
-
-def partial_embedding(
-    ids: Tensor, weight: Tensor, group: Group | None, start: int, vocab: int
-) -> Tensor:
-    """This rank's term of `embedding`."""
+def check_ids(ids: Tensor, vocab: int, group: Group | None) -> None:
+    """One small exchange, so that a bad id fails on all of the ranks, which must agree on ids."""
     with Agreement(group) as agreement:
         check_tensor("ids", ids, ("int64", "int32"))
         agreement.same(**{"The ids' shape": list(ids.shape)})
@@ -30,15 +18,19 @@ def partial_embedding(
             if (outside := host[(host < 0) | (host >= vocab)]).size:
                 raise ValueError(f"ids holds {outside[0]}, outside the vocabulary [0, {vocab}).")
             agreement.same(ids=host)
-    if group is None:
+
+
+def partial_embedding(ids: Tensor, weight: Tensor, start: int, vocab: int) -> Tensor:
+    """[...] -> [..., H], where `weight` holds the rows from id `start` on. Other ids give zeros.
+
+    The sum over the ranks that share the vocabulary is the embedding.
+    """
+    if weight.shape[0] == vocab and not in_static_graph():
         return paddle.nn.functional.embedding(ids, weight)
     rows = ids - start
     here = (rows >= 0) & (rows < weight.shape[0])
-    found = paddle.nn.functional.embedding(rows * here.astype(dtype_name(ids)), weight)
-    found = computable(found)
+    found = computable(paddle.nn.functional.embedding(rows * here.astype(ids.dtype), weight))
+    factor = here.astype(found.dtype)
     if in_static_graph():  # a graph cannot raise ValueError, so a bad id gives NaN
-        valid = ((ids >= 0) & (ids < vocab)).astype(dtype_name(found))
-        return cast(
-            found * (here.astype(dtype_name(found)) / valid).unsqueeze(-1), dtype_name(weight)
-        )
-    return cast(found * here.astype(dtype_name(found)).unsqueeze(-1), dtype_name(weight))
+        factor = factor / ((ids >= 0) & (ids < vocab)).astype(found.dtype)
+    return cast(found * factor.unsqueeze(-1), dtype_name(weight))

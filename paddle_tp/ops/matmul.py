@@ -1,11 +1,10 @@
-"""Matmuls with a sharded weight."""
+"""Matmuls on one rank, in the dtype that mixed precision asks for."""
 
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle import Group, amp_dtype, device_type, dtype_name
+from paddle_tp._paddle import amp_dtype, dtype_name, without_amp
 from paddle_tp._tensors import FLOATS, HALVES, cast, check_tensor, computable
-from paddle_tp.comm import collectives
 
 
 def check_linear(
@@ -19,47 +18,62 @@ def check_linear(
             f"{names[0]} has shape {list(x.shape)} and {names[1]} {list(weight.shape)}, which "
             f"must be {'[outputs, inputs]' if transpose_y else '[inputs, outputs]'}."
         )
-    others = {names[1]: weight}
+    check_dtypes((names[0], x), (names[1], weight))
     if bias is not None:
-        check_tensor("bias", others.setdefault("bias", bias), FLOATS, ndim=1)
+        check_tensor("bias", bias, FLOATS, ndim=1)
+        check_dtypes((names[0], x), ("bias", bias))
         if bias.shape[0] != outputs:
             raise ValueError(
                 f"bias has {bias.shape[0]} entries, but {names[1]} has {outputs} outputs. "
                 "The two must be sharded alike."
             )
-    for name, other in others.items():
-        dtypes = {dtype_name(x), dtype_name(other)}
-        if len(dtypes) > 1 and ("float32" not in dtypes or "float64" in dtypes):
-            raise TypeError(
-                f"{names[0]} is {dtype_name(x)} and {name} is {dtype_name(other)}. Only float32 "
-                "and one half-precision dtype can be mixed."
-            )
+
+
+def check_dtypes(first: tuple[str, Tensor], second: tuple[str, Tensor]) -> None:
+    dtypes = dtype_name(first[1]), dtype_name(second[1])
+    if dtypes[0] != dtypes[1] and ("float32" not in dtypes or "float64" in dtypes):
+        raise TypeError(
+            f"{first[0]} is {dtypes[0]} and {second[0]} is {dtypes[1]}. Only float32 and one "
+            "half-precision dtype can be mixed."
+        )
+
+
+def product_dtype(x: Tensor, weight: Tensor) -> str:
+    """`auto_cast`'s dtype, or else the narrower of the two."""
+    if dtype_name(x) == "float64":
+        return "float64"
+    return amp_dtype() or dtype_name(weight if dtype_name(weight) in HALVES else x)
+
+
+def product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """a @ b in a's dtype. On a CPU, half precision is computed and returned in float32."""
+    a = computable(a)
+    return paddle.matmul(a, cast(b, dtype_name(a)), transpose_a, transpose_b)
+
+
+def token_product(a: Tensor, b: Tensor) -> Tensor:
+    """[..., K] and [..., M] -> [K, M], summed over the tokens: a weight's gradient."""
+    return product(a.reshape([-1, a.shape[-1]]), b.reshape([-1, b.shape[-1]]), transpose_a=True)
+
+
+def token_sum(x: Tensor) -> Tensor:
+    """[..., M] -> [M], at least in float32: a bias's gradient."""
+    return widen(x).reshape([-1, x.shape[-1]]).sum(0)
+
+
+def widen(x: Tensor) -> Tensor:
+    return cast(x, "float32") if dtype_name(x) in HALVES else x
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transpose_y: bool = False) -> Tensor:
-    """`x @ weight + bias` in x's dtype, or in `auto_cast`'s. It takes half precision on a CPU."""
-    dtype = dtype_name(x)
-    if amp_dtype() and device_type(x) != "cpu":
-        y = paddle.matmul(x, weight, transpose_y=transpose_y)
-        return y if bias is None else y + cast(bias, dtype_name(y))
-    x = computable(x) if dtype in HALVES else x
-    y = paddle.matmul(x, cast(weight, dtype_name(x)), transpose_y=transpose_y)
-    return cast(y if bias is None else y + cast(bias, dtype_name(y)), dtype)
+    """`x @ weight + bias` in `product_dtype`. It takes half precision on a CPU."""
+    dtype = product_dtype(x, weight)
+    with without_amp():
+        y = product(cast(x, dtype), weight, transpose_b=transpose_y)
+        return cast(y if bias is None else y + cast(bias, dtype_name(y)), dtype)
 
 
-def column_parallel_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    group: Group | None,
-    *,
-    transpose_y: bool = False,
-    gather_output: bool = False,
-) -> Tensor:
-    """[..., K] @ [K, M / P] -> [..., M / P], or [..., M] with `gather_output`.
+def column_parallel_linear(*args, **kwargs):  # type: ignore  # TEMP
+    from paddle_tp.ops.linear import column_parallel_linear as moved
 
-    `x` is the same on every rank, so its gradient is summed: one all-reduce backward. The bias
-    is a shard, as the weight is, and neither's gradient is reduced.
-    """
-    y = linear(collectives.copy(x, group), weight, bias, transpose_y)
-    return collectives.gather(y, group, axis=-1) if gather_output else y
+    return moved(*args, **kwargs)

@@ -1,0 +1,68 @@
+"""Dropout whose masks fit the layout."""
+
+import uuid
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+
+from paddle_tp._checks import flag, number
+from paddle_tp._paddle import Group, dtype_name, eager_mode, entry_point
+from paddle_tp._tensors import cast, computable
+from paddle_tp.comm.agreement import Agreement
+from paddle_tp.nn.sharded import check_twin, layer_group
+
+
+class Dropout(paddle.nn.Layer):
+    """`nn.Dropout` with a random stream of its own, which fleet's `recompute` can replay.
+
+    If `sharded`, the ranks hold different parts of the input, and draw different masks.
+    Otherwise they hold copies, and draw the same mask whatever their own seeds are. Data-parallel
+    replicas always differ. The stream is seeded from Paddle's generator on the group's first rank
+    when the layer is built.
+    """
+
+    def __init__(self, p: float = 0.5, *, sharded: bool, mp_group: Group | None = None) -> None:
+        super().__init__()
+        self.p, self.group = number("p", p, 0, 1), layer_group(mp_group)
+        with Agreement(self.group) as agreement, eager_mode():
+            agreement.tell(int(paddle.randint(0, 2**31 - 1, [1]).item()))
+        own = self.group.rank if flag("sharded", sharded) and self.group else 0
+        first = self.group.ranks[0] if self.group else paddle.distributed.get_rank()
+        entropy = [agreement.told[0][0], first, own]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
+        self._stream, tracker = f"paddle_tp.{uuid.uuid4().hex}", get_rng_state_tracker()
+        tracker.seeds_.discard(seed)  # two models may well be built from one seed
+        with eager_mode():
+            tracker.add(self._stream, seed)
+
+    @classmethod
+    def from_dense(cls, dense: paddle.nn.Dropout, **options: Any) -> "Dropout":
+        check_twin(dense, paddle.nn.Dropout)
+        if dense.axis is not None or dense.mode != "upscale_in_train":
+            raise ValueError("Only dropout with axis=None and mode='upscale_in_train' is built.")
+        return cls(dense.p, **options)
+
+    @entry_point
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.p == 0 or 0 in x.shape:
+            return x
+        if not paddle.in_dynamic_mode():
+            if self.group is not None:
+                raise NotImplementedError(
+                    "A static graph has one random stream, so dropout cannot both differ across "
+                    "shards and agree across replicas. Train eagerly, or call eval()."
+                )
+            return self._drop(x)
+        if self._stream not in (tracker := get_rng_state_tracker()).states_:
+            raise RuntimeError(
+                "Fleet's random state tracker was reset after this Dropout was built. Build the "
+                "model after paddle_tp.init, and after seeding the tracker."
+            )
+        with tracker.rng_state(self._stream):
+            return self._drop(x)
+
+    def _drop(self, x: Tensor) -> Tensor:
+        return cast(paddle.nn.functional.dropout(computable(x), self.p), dtype_name(x))

@@ -1,0 +1,93 @@
+"""Checks that the ranks' blocks fit together, in one exchange over the whole grid."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from paddle import Tensor
+
+from paddle_tp._autograd import needs_gradient
+from paddle_tp._paddle import dtype_name
+from paddle_tp._tensors import FLOATS, check_tensor
+from paddle_tp.comm.agreement import Agreement
+from paddle_tp.comm.grid import Grid, Layout, Splits
+from paddle_tp.comm.groups import shard_sizes
+from paddle_tp.comm.placement import Placement
+from paddle_tp.head.graph import refuse_static_graph
+
+
+class Blocks:
+    """Add this rank's blocks inside `on_grid`. After it, `placements` says where each lies."""
+
+    def __init__(self, layout: Layout, agreement: Agreement) -> None:
+        self.layout, self.agreement = layout, agreement
+        self.added: dict[str, tuple[list[int], Splits]] = {}
+        self.placements: dict[str, Placement] = {}
+
+    def activation(self, name: str, x: Tensor, layout: Layout | None = None) -> None:
+        check_tensor(name, x, FLOATS)
+        self._add(name, x, (layout or self.layout).splits(len(x.shape)))
+
+    def parameter(self, name: str, x: Tensor | None, splits: Splits) -> None:
+        if x is not None:
+            check_tensor(name, x, FLOATS, ndim=len(splits))
+            self._add(name, x, splits)
+
+    def dense_shape(self, name: str) -> tuple[int, ...]:
+        return self.placements[name].dense_shape
+
+    def require_equal(self, first: tuple[str, int], second: tuple[str, int]) -> None:
+        """Two (name, axis) have one dense size."""
+        (name, axis), (other, other_axis) = first, second
+        if {name, other} <= set(self.placements):
+            shape, other_shape = self.dense_shape(name), self.dense_shape(other)
+            if shape[axis] != other_shape[other_axis]:
+                raise ValueError(
+                    f"Over the whole grid {name} has shape {list(shape)} and {other} "
+                    f"{list(other_shape)}, which do not fit together."
+                )
+
+    def _add(self, name: str, x: Tensor, splits: Splits) -> None:
+        shape = list(x.shape)
+        self.added[name] = shape, splits
+        facts = dtype_name(x), shape[1:-1], needs_gradient(x)
+        self.agreement.same(**{f"{name}'s dtype, inner axes and need of a gradient": facts})
+        self.agreement.tell(shape[0], shape[-1])
+
+    def settle(self) -> None:
+        grid = self.layout.grid
+        told = np.array(self.agreement.told).reshape(*grid.sizes.values(), -1, 2)
+        for index, (name, (shape, splits)) in enumerate(self.added.items()):
+            for end in (0, -1):
+                shape[end] = _dense_size(grid, told[..., index, end], splits[end], name)
+            self.placements[name] = grid.placement(shape, splits)
+
+
+@contextmanager
+def on_grid(layout: Layout) -> Iterator[Blocks]:
+    """A block of checks that fails on the whole grid together."""
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a paddle_tp.comm.Layout, got {layout!r}.")
+    refuse_static_graph("An op on a 2D or 3D grid")
+    with Agreement(layout.grid.whole) as agreement:
+        agreement.same(layout=(layout.tokens, layout.features))
+        yield (blocks := Blocks(layout, agreement))
+    blocks.settle()
+
+
+def _dense_size(grid: Grid, sizes: np.ndarray, axes: Sequence[str], name: str) -> int:
+    """The size of which the ranks' `sizes` are the parts, split over `axes`."""
+    names = list(grid.sizes)
+    others = [axis for axis in names if axis not in axes]
+    sizes = sizes.transpose([names.index(axis) for axis in (*others, *axes)])
+    sizes = sizes.reshape(-1, int(np.prod([grid.sizes[axis] for axis in axes])))
+    total = int(sizes[0].sum())
+    expected = [total]
+    for axis in axes:
+        expected = [part for n in expected for part in shard_sizes(n, grid.sizes[axis])]
+    if (sizes != expected).any():
+        raise ValueError(
+            f"{name} is not split over {tuple(axes)} as `Grid.shard` would: its blocks have sizes "
+            f"{sizes.tolist()} there, not {expected}. Is it in another layout?"
+        )
+    return total
