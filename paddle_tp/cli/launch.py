@@ -111,7 +111,6 @@ def _environment(ranks: int) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         environment[name] = loopback
-    environment["PYTHONFAULTHANDLER"] = "1"
     environment.setdefault("OMP_NUM_THREADS", "1")
     # Below the ports that the kernel hands out, so that no other socket takes the chosen one.
     environment.setdefault("PORT_RANGE", "20000:32000")

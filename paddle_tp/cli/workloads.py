@@ -9,11 +9,11 @@ from paddle import Tensor
 
 import paddle_tp as tp
 from paddle_tp._paddle import device_type
-from paddle_tp._tensors import HALVES, cast
+from paddle_tp._tensors import cast
 from paddle_tp.cli.launch import Report
 from paddle_tp.cli.measure import HostMemory, Problem, Step, cpu_floor, measure
 from paddle_tp.kernels.select import select_backend
-from paddle_tp.ops.matmul import linear
+from paddle_tp.ops.matmul import linear, widen
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -55,13 +55,27 @@ def training_step(
     return Step(run, int(sum(sizes)))
 
 
+def saved_bytes(function: Callable[..., Any], *inputs: Tensor) -> int:
+    """The bytes that a call's ops save for backward, apart from parameters."""
+    saved = {}
+
+    def pack(x: Tensor) -> Tensor:
+        if not x.persistable and x._is_initialized():
+            saved[x.data_ptr()] = x.size * x.element_size()
+        return x
+
+    with paddle.autograd.saved_tensors_hooks(pack, lambda x: x):
+        function(*inputs)
+    return int(sum(saved.values()))
+
+
 def upload(array: np.ndarray, dtype: str = "float32") -> Tensor:
     return cast(paddle.to_tensor(array), dtype)
 
 
 def unfused(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     logits = linear(hidden, weight, None, transpose_y=True)
-    wide = logits.astype("float32") if str(logits.dtype).endswith(HALVES) else logits
+    wide = widen(logits)
     return paddle.nn.functional.cross_entropy(wide, labels)
 
 

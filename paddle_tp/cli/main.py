@@ -1,0 +1,72 @@
+"""The command line."""
+
+import argparse
+import importlib
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from paddle_tp import __version__
+from paddle_tp._requirements import PaddleMissingError, require_paddle
+from paddle_tp.cli.launch import CommandError
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    main = argparse.ArgumentParser("paddle-tp", description="Tensor-parallel ops for PaddlePaddle.")
+    main.add_argument("--version", action="version", version=__version__)
+    commands = main.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    demo = command("demo", "train a small GPT on ranks that this command starts")
+    demo.add_argument("--text", metavar="FILE", help="default: Python's own documentation")
+    demo.add_argument("--steps", type=positive, default=100, metavar="N", help="of this run (100)")
+    demo.add_argument("--layout", choices=["1d", "sequence", "2d", "3d"], default="1d")
+    demo.add_argument(
+        "--tensor",
+        type=positive,
+        metavar="T",
+        help="tensor-parallel ranks (2; 4 for 2d; 8 for 3d; 1 for 1d with --pipeline or --data)",
+    )
+    demo.add_argument("--pipeline", type=positive, default=1, metavar="P", help="stages (1)")
+    demo.add_argument(
+        "--interleave", type=positive, default=1, metavar="K", help="chunks a stage (1)"
+    )
+    demo.add_argument("--data", type=positive, default=1, metavar="D", help="data replicas (1)")
+    demo.add_argument("--save", metavar="DIR", help="write a checkpoint at the end")
+    demo.add_argument("--resume", metavar="DIR", help="go on from a checkpoint of any layout")
+
+    check = command("check", "hold every back end against a dense reference")
+    check.add_argument("--tensor", type=positive, metavar="T", help="ranks to shard over (2)")
+
+    bench = command("bench", "measure time and peak memory beside the floor and unfused Paddle")
+    for name, default in (("tokens", 2048), ("hidden", 576), ("vocab", 49152)):
+        bench.add_argument(f"--{name}", type=positive, default=default, help=f"({default})")
+    dtypes = ["float32", "float64", "bfloat16", "float16"]
+    bench.add_argument("--dtype", choices=dtypes, default="float32")
+    for each in (demo, bench):
+        each.add_argument("--json", action="store_true", help="end with one line of JSON")
+    return main
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, and of no concern here
+    # Unwind on a polite kill too, so that the ranks are stopped.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        require_paddle()
+        return importlib.import_module(f"paddle_tp.cli.{arguments.command}").run(arguments)
+    except (CommandError, PaddleMissingError) as error:
+        print(f"paddle-tp: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
