@@ -29,6 +29,10 @@ def is_eager_parameter(value: object) -> bool:
     return isinstance(value, EagerParamBase)
 
 
+def has_data(x: Tensor) -> bool:
+    return bool(x._is_initialized())
+
+
 def in_static_graph() -> bool:
     """True under `to_static(full_graph=True)`, `jit.save` and `enable_static()`."""
     return not paddle.in_dynamic_mode()
@@ -236,3 +240,18 @@ def embedding_padding_index(layer: paddle.nn.Embedding) -> int | None:
 
 def layer_norm_shape(layer: paddle.nn.LayerNorm) -> list[int]:
     return layer._normalized_shape
+
+
+def wrapped_model(wrapper: paddle.nn.Layer) -> paddle.nn.Layer | None:
+    """The model inside `DataParallel` or one of fleet's wrappers."""
+    return dict(wrapper.named_children()).get("_layers")
+
+
+def pipeline_settings(model: Any) -> tuple[list[Any], int, bool]:
+    """A PipelineLayer's loss functions and recompute interval, and whether its stage is last."""
+    return model._loss_fn, model._recompute_interval, model._stage_id == model._num_stages - 1
+
+
+def is_stage_3_parameter(parameter: Tensor) -> bool:
+    """Under fleet's sharding stage 3, a parameter is whole only inside its own layer's call."""
+    return hasattr(parameter, "fw_storage")

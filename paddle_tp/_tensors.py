@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle import device_type, dtype_name, in_static_graph, is_tensor
+from paddle_tp._paddle import device_type, dtype_name, has_data, in_static_graph, is_tensor
 
 HALVES = ("float16", "bfloat16")
 FLOATS = ("float32", "float64", *HALVES)
@@ -25,7 +25,7 @@ def check_tensor(name: str, value: Any, dtypes: Sequence[str], ndim: int | None 
         return
     if value.is_dist() or not value.is_dense():
         raise TypeError(f"{name} must be a plain dense tensor, not a sparse or auto-parallel one.")
-    if 0 not in value.shape and not value._is_initialized():
+    if 0 not in value.shape and not has_data(value):
         raise ValueError(f"{name} holds no data: it is lazily initialised, or was released.")
 
 
@@ -36,6 +36,11 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 def computable(x: Tensor) -> Tensor:
     """`x` in a dtype that its device has arithmetic for: CPUs have none for half precision."""
     return x.astype("float32") if dtype_name(x) in HALVES and device_type(x) == "cpu" else x
+
+
+def is_nonzero(x: Tensor) -> Tensor:
+    """`x != 0`, which in Paddle 3.0 is false for all that is below 1e-8."""
+    return ~(x.abs() <= 0)
 
 
 def contiguous(x: Tensor) -> Tensor:
@@ -63,6 +68,11 @@ def pad(x: Tensor, axis: int, size: int | Tensor) -> Tensor:
 def shape_of(x: Tensor) -> list[Any]:
     """Its sizes, of which those that a static graph does not know are scalar tensors."""
     return [paddle.shape(x)[i].astype("int64") if n < 0 else n for i, n in enumerate(x.shape)]
+
+
+def after(x: Tensor, previous: Tensor) -> Tensor:
+    """`x`, but a static graph's executor gets it only once `previous` is ready."""
+    return x.reshape([paddle.numel(previous) * 0 - 1]).reshape(shape_of(x))
 
 
 def join(parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -17,6 +17,7 @@ from paddle_tp import _paddle
 from paddle_tp._paddle import Group, dtype_name, in_static_graph, is_tensor
 from paddle_tp._tensors import (
     HALVES,
+    after,
     cast,
     computable,
     contiguous,
@@ -24,7 +25,6 @@ from paddle_tp._tensors import (
     narrow,
     pad,
     resized,
-    shape_of,
 )
 from paddle_tp.comm import traffic
 from paddle_tp.comm.groups import is_gloo, span
@@ -168,14 +168,14 @@ def _after(task: _paddle.core.task, result: Pending, *in_flight: Tensor) -> Pend
 
 
 def _in_turn(x: Tensor) -> Tensor:
-    """`x`, made to depend on the graph's previous collective through two reshapes.
+    """`x`, made to wait for the graph's previous collective.
 
     Paddle's executor does not see the collectives inside a custom gradient, and would run them
     in any order, which differs between ranks.
     """
     if (previous := _paddle.last_traced_collective()) is None:
         return x
-    return x.reshape([paddle.numel(previous) * 0 - 1]).reshape(shape_of(x))
+    return after(x, previous)
 
 
 def _for_graph(group: Group) -> Group:

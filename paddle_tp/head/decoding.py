@@ -204,13 +204,12 @@ def _traced_top_k(plan: Plan, k: int) -> tuple[Tensor, Tensor]:
     traced = graph.TracedHead(plan)
     head, backend, x = traced.head, traced.backend, traced.hidden_matrix()
     no_labels = paddle.full_like(x[:, 0], -1, "int64")
-    parts, candidates = [], []
-    for part in traced.slices(x, head.weight, head.bias):
-        parts.append(
-            statistics.measure(backend, part.shard, part.logits, no_labels, None, Extras())
-        )
-        scores = backend.scores(part.logits)[0]
-        candidates.append(selection.best_of_part(scores, part.shard.start, k))
+
+    def reduce(part: graph.Slice) -> list[Tensor]:
+        packed = statistics.measure(backend, part.shard, part.logits, no_labels, None, Extras())
+        return [packed, selection.best_of_part(backend.scores(part.logits)[0], part.shard.start, k)]
+
+    parts, candidates = traced.over_slices(x, head.weight, head.bias, reduce)
     row = traced.merged(parts, Extras())
     own = selection.best_of_candidates(join(candidates, 2), k)
     best = selection.best_of_ranks(own, plan.group, plan.widths, k)

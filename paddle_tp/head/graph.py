@@ -5,7 +5,7 @@ The vocabulary is always known, so this loops over slices of it, and merges thei
 as it merges those of ranks. Tokens that do not count are masked, not skipped.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._autograd import Gradients, custom_gradient, needs_gradient
-from paddle_tp._tensors import cast, computable, join, narrow, pad, shape_of
+from paddle_tp._tensors import after, cast, computable, is_nonzero, join, narrow, pad, shape_of
 from paddle_tp.comm import collectives
 from paddle_tp.head import statistics
 from paddle_tp.head.loop import Shard
@@ -23,7 +23,7 @@ from paddle_tp.head.plan import Plan
 from paddle_tp.kernels.interface import Coefficients, Extras, Logits, Statistics
 from paddle_tp.kernels.portable import PortableBackend, PortableProjection, accurate_sum
 
-_SLICES = 32
+_SLICES = 128
 _NARROWEST_SLICE = 256
 _ALL = slice(None)
 
@@ -70,18 +70,34 @@ class TracedHead:
             hidden = collectives.copy(hidden, plan.group)
         return hidden
 
-    def slices(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[Slice]:
+    def over_slices(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        reduce: Callable[[Slice], Sequence[Tensor]],
+    ) -> list[list[Tensor]]:
+        """For each of `reduce`'s results, its values on all slices.
+
+        A slice waits for the results of the one before. The executor would otherwise make all
+        slices' logits first.
+        """
         shard, backend = self.plan.shard, self.backend
         size = max(-(-shard.width // _SLICES), _NARROWEST_SLICE)
-        x = cast(x, backend.matmul_dtype)
+        x, weight = cast(x, backend.matmul_dtype), computable(weight)
+        results: list[Sequence[Tensor]] = []
         for start in range(0, shard.width, size):
             stop = min(start + size, shard.width)
-            columns = narrow(weight, self.axis, start, stop)
+            places = paddle.arange(start, stop)
+            for previous in results[-1] if results else ():
+                places = after(places, previous)
+            columns = paddle.gather(weight, places, self.axis)
             projection = backend.projection(columns, self.head.transpose_y, stop - start)
             part = None if bias is None else cast(narrow(bias, 0, start, stop), backend.sum_dtype)
             logits = Logits(projection.logits(x), part, self.head.transform)
             place = Shard(shard.start + start, stop - start, shard.vocab)
-            yield Slice(start, stop, place, projection, logits)
+            results.append(reduce(Slice(start, stop, place, projection, logits)))
+        return [list(values) for values in zip(*results, strict=True)]
 
     def merged(self, parts: list[Tensor], extras: Extras) -> Statistics:
         """The whole vocabulary's statistics, from those of this rank's slices."""
@@ -105,7 +121,7 @@ class TracedTokens(TracedHead):
             labels = paddle.roll(labels, -1, -1)
             weight = paddle.concat([weight[..., 1:], paddle.zeros_like(weight[..., :1])], -1)
         labels, self.weight = labels.reshape([-1]), weight.reshape([-1])
-        self.counts = self.weight != 0
+        self.counts = is_nonzero(self.weight)
         labels = paddle.where(self.counts, labels, paddle.zeros_like(labels))
         # A graph cannot raise ValueError. A bad label makes its token's results NaN instead.
         valid = (labels >= 0) & (labels < plan.shard.vocab)
@@ -145,17 +161,15 @@ class TracedTokens(TracedHead):
     def _evaluate(
         self, objective: LabelObjective, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
-        parts = [
-            statistics.measure(
-                self.backend,
-                part.shard,
-                part.logits,
-                objective.labels,
-                part.of(objective.column_weight),
-                objective.extras,
-            )
-            for part in self.slices(x, weight, bias)
-        ]
+        def measure(part: Slice) -> list[Tensor]:
+            labels, class_weight = objective.labels, part.of(objective.column_weight)
+            return [
+                statistics.measure(
+                    self.backend, part.shard, part.logits, labels, class_weight, objective.extras
+                )
+            ]
+
+        (parts,) = self.over_slices(x, weight, bias, measure)
         return paddle.stack(objective.results(self.merged(parts, objective.extras), _ALL))
 
     def _differentiate(
@@ -168,25 +182,28 @@ class TracedTokens(TracedHead):
         bias: Tensor | None,
     ) -> Gradients:
         backend, axis, columns = self.backend, self.axis, self.head.columns
-        of_x, of_weight, of_bias = None, [], []
-        for part in self.slices(x, weight, bias):
-            labels = objective.labels - part.shard.start
-            gradient = backend.gradient(
-                part.logits, labels, part.of(objective.column_weight), terms
-            )
+        sums: list[Tensor] = []  # of the hidden gradient, slice by slice
+
+        def differentiate(part: Slice) -> list[Tensor]:
+            labels, class_weight = objective.labels - part.shard.start, objective.column_weight
+            gradient = backend.gradient(part.logits, labels, part.of(class_weight), terms)
+            results = []
             if wanted[0]:
                 share = cast(part.projection.input_gradient(gradient), backend.sum_dtype)
-                of_x = share if of_x is None else of_x + share
+                sums.append(sums[-1] + share if sums else share)
+                results.append(sums[-1])
             if wanted[1]:
-                of_weight.append(
-                    part.projection.weight_gradient(gradient, cast(x, backend.matmul_dtype))
-                )
+                rows = cast(x, backend.matmul_dtype)
+                results.append(part.projection.weight_gradient(gradient, rows))
             if wanted[2]:
-                of_bias.append(gradient.sum(0))
+                results.append(gradient.sum(0))
+            return results
+
+        found = iter(self.over_slices(x, weight, bias, differentiate))
         return [
-            of_x,
-            pad(join(of_weight, axis), axis, columns) if wanted[1] else None,
-            pad(join(of_bias, 0), 0, columns) if wanted[2] else None,
+            next(found)[-1] if wanted[0] else None,
+            pad(join(next(found), axis), axis, columns) if wanted[1] else None,
+            pad(join(next(found), 0), 0, columns) if wanted[2] else None,
         ]
 
     def weighted(self, row: Tensor) -> Tensor:
@@ -204,7 +221,7 @@ class TracedTokens(TracedHead):
             return accurate_sum(losses, 0)
         weights = self.weight * self.class_weight.of_labels if self.class_weight else self.weight
         total = accurate_sum(weights, 0)
-        scale = paddle.where((weights != 0).any(), 1 / total, paddle.zeros_like(total))
+        scale = paddle.where(is_nonzero(weights).any(), 1 / total, paddle.zeros_like(total))
         return accurate_sum(losses, 0) * scale
 
 
