@@ -49,6 +49,19 @@ def test_ruled_out_entries_leave_entropy_and_divergences_finite(group, backend):
         check_distillation(case.but(divergence=divergence), teacher, group)
 
 
+def test_a_tiny_gradient_of_the_entropy_is_not_taken_for_none(group, backend):
+    case = random_head(backend=backend, entropy=True, trainable=("hidden",))
+    gradients = []
+    for factor in (1.0, 2.0**-40):
+        hidden, weight, bias = case.tensors(group)
+        labels = paddle.to_tensor(case.labels)
+        result = tp.linear_log_probs(hidden, weight, labels, bias, **case.keywords(group))
+        (result.entropy * factor).sum().backward()
+        gradients.append(hidden.grad.numpy() / factor)
+    assert gradients[0].any()
+    np.testing.assert_allclose(*gradients, atol=1e-6)
+
+
 def exact_distribution(logits, temperature=1.0, top_k=None, top_p=None):
     p = np.exp((logits - logits.max()) / temperature)
     order = np.argsort(-p, kind="stable")[:top_k]

@@ -17,6 +17,7 @@ from paddle import Tensor
 
 from paddle_tp._autograd import Gradients, custom_gradient, needs_gradient, refuse_second_backward
 from paddle_tp._paddle import device_type
+from paddle_tp._tensors import is_nonzero
 from paddle_tp.comm import transport
 from paddle_tp.head.loop import Differentiable
 from paddle_tp.head.operands import Head
@@ -158,7 +159,7 @@ class _PerToken(_Call):
         rows = paddle.to_tensor(tokens.rows)
         upstream = paddle.index_select(upstream[: self.weighted], rows, 1)
         # Results that nothing used arrive as zeros. Dropping them saves their terms.
-        while upstream.shape[0] > 1 and not bool((upstream[-1] != 0).any()):
+        while upstream.shape[0] > 1 and not bool(is_nonzero(upstream[-1]).any()):
             upstream = upstream[:-1]
         if self.kept and upstream.shape[0] == 1:
             scale = paddle.scatter(paddle.zeros([self.count], upstream.dtype), rows, upstream[0])

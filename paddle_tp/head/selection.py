@@ -99,7 +99,7 @@ def _running_mass(
     if np.isfinite(drawn[1]).any():
         score, token = paddle.to_tensor(drawn[:, active, None].astype(dtype))
         ids = paddle.arange(start, start + scores.shape[1]).astype(dtype)
-        mass = mass * ((scores > score) | ((scores == score) & (ids < token))).astype(dtype)
+        mass = mass * ((scores > score) | ((scores >= score) & (ids < token))).astype(dtype)
     # In float32, a running sum near 1 no longer grows by the tail's entries.
     return cast(mass, "float64" if device_type(mass) in ("cpu", "gpu") else dtype).cumsum(1)
 

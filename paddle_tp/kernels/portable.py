@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle import device_type, dtype_name, in_static_graph
-from paddle_tp._tensors import cast, contiguous, narrow, pad
+from paddle_tp._tensors import cast, contiguous, is_nonzero, narrow, pad
 from paddle_tp.kernels.interface import (
     Coefficients,
     Distribution,
@@ -18,7 +18,8 @@ from paddle_tp.kernels.interface import (
 )
 
 _TEMPORARIES = 5  # arrays of a chunk's size that a row pass holds at once
-_SMALLEST_EXPONENT = -50.0  # below it, float32 products turn denormal and slow a CPU's matmuls
+# Below it, products turn denormal and slow a CPU's matmuls.
+_SMALLEST_EXPONENT = {"float32": -50.0, "float64": -600.0}
 
 
 def accurate_sum(x: Tensor, axis: int) -> Tensor:
@@ -100,7 +101,7 @@ class PortableBackend:
         if extras.argmax:
             argmax = scores.argmax(1).astype(self.sum_dtype)
         scores = scores - _keep(top != -math.inf, top).unsqueeze(1)
-        exp = self._exp(scores)
+        exp = self._exp(scores) if extras.moment else scores.exp()
         if extras.moment:
             moment = accurate_sum(_weighted(exp, scores), 1)
         return Statistics(top, accurate_sum(exp, 1), label.squeeze(1), total, moment, argmax)
@@ -164,9 +165,10 @@ class PortableBackend:
         return scores - distribution.max.unsqueeze(1) - distribution.log_sum.unsqueeze(1), tanh
 
     def _exp(self, x: Tensor) -> Tensor:
-        if self.sum_dtype == "float64" or self.device != "cpu":
+        """With an exact 0 for -inf, which not every CPU build of Paddle gives."""
+        if self.device != "cpu":
             return x.exp()
-        return _keep(~(x < _SMALLEST_EXPONENT), x.exp())
+        return _keep(~(x < _SMALLEST_EXPONENT[self.sum_dtype]), x.exp())
 
 
 class PortableProjection:
@@ -199,7 +201,7 @@ def _keep(condition: Tensor, x: Tensor) -> Tensor:
 
 def _weighted(probability: Tensor, x: Tensor) -> Tensor:
     """probability * x, where 0 * inf is 0: a bias of -inf rules an entry out."""
-    return _keep(probability != 0, probability * x)
+    return _keep(is_nonzero(probability), probability * x)
 
 
 def _label_column(labels: Tensor, width: int) -> tuple[Tensor, Tensor]:
