@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 import paddle_tp as tp
-from paddle_tp._paddle import device_type
+from paddle_tp._paddle import device_type, has_data
 from paddle_tp._tensors import cast
 from paddle_tp.cli.launch import Report
 from paddle_tp.cli.measure import HostMemory, Problem, Step, cpu_floor, measure
@@ -60,7 +60,7 @@ def saved_bytes(function: Callable[..., Any], *inputs: Tensor) -> int:
     saved = {}
 
     def pack(x: Tensor) -> Tensor:
-        if not x.persistable and x._is_initialized():
+        if not x.persistable and has_data(x):
             saved[x.data_ptr()] = x.size * x.element_size()
         return x
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor
 
-from paddle_tp._paddle import entry_point, is_tensor
+from paddle_tp._paddle import entry_point, is_stage_3_parameter, is_tensor
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.compat.families import Family
@@ -38,7 +38,7 @@ class DeferredLogits(NamedTuple):
 @entry_point
 def defer(family: Family, head: Any, hidden: Any) -> DeferredLogits:
     weight = getattr(head, family.weight)
-    if hasattr(weight, "fw_storage"):
+    if is_stage_3_parameter(weight):
         raise NotImplementedError(
             "Sharding stage 3 frees the head's weight before the fused loss can use it. Use "
             "stage 1 or 2, or undo the patch."

@@ -6,7 +6,8 @@ from paddle import Tensor
 
 from paddle_tp._paddle import Group, device_type, entry_point, in_static_graph
 from paddle_tp.comm.groups import tensor_parallel_group
-from paddle_tp.ops.matmul import check_linear, column_parallel_linear
+from paddle_tp.ops.linear import column_parallel_linear
+from paddle_tp.ops.matmul import check_linear
 
 _NAMES = ("lm_output", "logit_weights")
 

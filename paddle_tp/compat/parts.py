@@ -5,6 +5,7 @@ from typing import Any
 import paddle
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
+from paddle_tp import _paddle
 from paddle_tp.compat.families import FORMERS, NLP, Family, ancestry, forward_owner, full_name
 
 _ADAPTERS = (f"{NLP}.peft.", f"{FORMERS}.peft.")
@@ -27,7 +28,7 @@ def unwrap(model: Any) -> list[Any]:
     children = dict(model.named_children())
     adapter = any(name.startswith(_ADAPTERS) for name in ancestry(model))
     fleets = full_name(type(model)).startswith("paddle.distributed.")
-    inner = children.get("model") if adapter else children.get("_layers") if fleets else None
+    inner = children.get("model") if adapter else _paddle.wrapped_model(model) if fleets else None
     return [model] if inner is None else [model, *unwrap(inner)]
 
 
@@ -73,9 +74,10 @@ def _of_plain(model: Any) -> tuple[Any, Any]:
 
 def _of_pipe(model: Any, family: Family) -> tuple[Any, Any]:
     name = type(model).__name__
-    if len(model._loss_fn) != 1 or model._loss_fn[0] is None or model._recompute_interval:
+    losses, recompute_interval, is_last = _paddle.pipeline_settings(model)
+    if len(losses) != 1 or losses[0] is None or recompute_interval:
         raise NotImplementedError(f"patch needs {name} to have one loss and no recompute_interval.")
     heads = [layer for layer in model.sublayers() if family.heads[0] in ancestry(layer)]
-    if not heads and model._stage_id == model._num_stages - 1:
+    if not heads and is_last:
         raise TypeError(f"The last stage of {name} holds no {family.heads[0]}.")
-    return (heads[-1] if heads else None), model._loss_fn[0]
+    return (heads[-1] if heads else None), losses[0]

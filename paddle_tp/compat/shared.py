@@ -14,7 +14,8 @@ from paddle_tp.compat import matmul
 from paddle_tp.compat.edits import Edits
 from paddle_tp.compat.families import FORMERS, NLP
 from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
-from paddle_tp.ops.matmul import check_linear, column_parallel_linear
+from paddle_tp.ops.linear import column_parallel_linear
+from paddle_tp.ops.matmul import check_linear
 
 MARK = "_paddle_tp_replacement"
 

@@ -9,7 +9,14 @@ from typing import Any, TypeVar
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle import Group, dtype_name, eager_mode, in_static_graph, to_param_attr
+from paddle_tp._paddle import (
+    Group,
+    dtype_name,
+    eager_mode,
+    has_data,
+    in_static_graph,
+    to_param_attr,
+)
 from paddle_tp._tensors import to_host
 from paddle_tp.comm.groups import check_group, tensor_parallel_group
 from paddle_tp.comm.placement import Placement
@@ -54,7 +61,7 @@ class ShardedLayer(paddle.nn.Layer):
                 is_bias=is_bias,
                 default_initializer=default_initializer,
             )
-            if not dense._is_initialized():
+            if not has_data(dense):
                 raise RuntimeError(f"{type(self).__name__} cannot be built under LazyGuard.")
             block = placement.take(dense.detach())
             values = to_host(block, dtype_name(block)) if static else None

@@ -71,9 +71,3 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transpose_y: bool = F
     with without_amp():
         y = product(cast(x, dtype), weight, transpose_b=transpose_y)
         return cast(y if bias is None else y + cast(bias, dtype_name(y)), dtype)
-
-
-def column_parallel_linear(*args, **kwargs):  # type: ignore  # TEMP
-    from paddle_tp.ops.linear import column_parallel_linear as moved
-
-    return moved(*args, **kwargs)
