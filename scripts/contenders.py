@@ -133,6 +133,7 @@ def paddlenlp(problem: Problem) -> Step:
     bias.stop_gradient = False
 
     def loss(hidden: Any, weight: Any, labels: Any) -> Any:
+        hidden = hidden.unsqueeze(0)  # and without a batch axis it gives hidden no gradient
         return fused_head_and_loss_fn(
             hidden, weight, bias, labels, None, True, vocab, RANKS, True, False, 1024, False, -100
         )

@@ -11,6 +11,7 @@ LAYOUTS = {
     "4": {"tensor": 4},
     "8": {"tensor": 8},
     "9": {"tensor": 9},
+    "data2": {"data": 2},
     "data2-tensor4": {"data": 2, "tensor": 4},
     "pipeline2": {"pipeline": 2},
     "pipeline4": {"pipeline": 4},

@@ -112,8 +112,9 @@ def test_without_a_group_they_return_their_input(name):
 
 @pytest.mark.on(2)
 def test_gloo_still_lacks_what_is_made_up_for(group):
-    half = paddle.full([4], 1.5).astype("float16")
-    dist.all_reduce(half, group=group)
-    assert half.astype("float32").tolist() != [3.0] * 4
+    repaired, plain = (paddle.full([4], 1.5).astype("float16") for _ in range(2))
+    dist.all_reduce(repaired, group=group)
+    dist.reduce(plain, 0, group=group)
+    assert repaired.astype("float32").tolist() == [3.0] * 4 != plain.astype("float32").tolist()
     with pytest.raises(RuntimeError, match="cpu kernel"):
         paddle._C_ops.c_identity(paddle.ones([2]), group.id, True, True)

@@ -150,6 +150,23 @@ def test_the_losses(layout, options):
     )
 
 
+def test_losses_of_fewer_tokens_than_the_grid_has_parts(layout):
+    labels, (x, weight, bias, _) = np.array([3]), cuts_of(layout)
+    loss = partial(grid.linear_cross_entropy, layout=layout)
+    for function in (
+        lambda h, w, b: grid.linear_log_probs(h, w, tensor(labels), b, layout).log_probs,
+        lambda h, w, b: -loss(h, w, tensor(labels), b, reduction="none"),
+        lambda h, w, b: -loss(h, w, tensor(labels), b).unsqueeze(0),
+    ):
+        check_twin(
+            function,
+            lambda *leaves: reference.log_probs(affine(*leaves), labels)[0],
+            normal((1, K), (K, M), (M,)),
+            (x, weight, bias),
+            whole,
+        )
+
+
 def dense_model():
     layers = paddle.nn
     dense = layers.Sequential(

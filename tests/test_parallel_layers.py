@@ -229,6 +229,21 @@ def test_dropout_differs_across_shards_and_agrees_across_replicas(group, sharded
     assert layer(paddle.ones([3])).tolist() == [1] * 3
 
 
+@pytest.mark.on(2, 3)
+def test_dropout_on_an_empty_slice_keeps_the_ranks_in_step():
+    first, second = (nn.RowParallelLinear(6, 2, sequence_parallel=True) for _ in range(2))
+    x = paddle.ones([1, 6])
+    (nn.Dropout(1e-9, sharded=True)(first(x) * 3) + second(x) * 1).sum().backward()
+    assert [first.bias.grad.tolist(), second.bias.grad.tolist()] == [[3, 3], [1, 1]]
+
+
+def test_clipping_takes_a_single_parameter():
+    layer = nn.LayerNorm(4)
+    (layer.weight * 5).sum().backward()
+    assert float(nn.clip_grad_norm_(layer.weight, 1.0)) == 10
+    assert layer.weight.grad.tolist() == [0.5] * 4
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_dropout_repeats_under_a_seed_and_under_recompute(reentrant):
     results = []

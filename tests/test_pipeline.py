@@ -18,7 +18,7 @@ import paddle_tp as tp
 from paddle_tp import nn, pipeline
 from paddle_tp.comm import mailboxes
 
-pytestmark = pytest.mark.on(2, *PIPELINES)
+pytestmark = pytest.mark.on(2, "data2", *PIPELINES)
 VOCAB, HIDDEN, DEPTH = 11, 6, 8
 RNG = np.random.default_rng(0)
 IDS = RNG.integers(VOCAB, size=(16, 5))
@@ -147,6 +147,16 @@ def test_half_precision_weights_with_main_grad(dtype):
         assert_close(
             entry.placement.join(entry.tensor.main_grad), leaves[name].grad, tolerance, name
         )
+
+
+def test_float16_gradients_without_main_grad_are_summed_rightly():
+    model = build()
+    model.to(dtype="float16")
+    leaves, _, logits = dense_forward(model)
+    reference.cross_entropy(logits, LABELS).backward()
+    pipeline.Runner(model).forward_backward(*mine(IDS, LABELS))
+    for name, entry in nn.state.local_entries(model).items():
+        assert_close(entry.placement.join(entry.tensor.grad), leaves[name].grad, 2**-7, name)
 
 
 def test_a_frozen_first_stage_leaves_nobody_waiting():

@@ -117,6 +117,19 @@ def test_a_bad_label_never_gives_a_number(group, label):
     assert math.isnan(traced(tp.linear_cross_entropy)(hidden, weight, labels, group=group))
 
 
+def test_labels_of_a_shape_that_the_graph_could_not_check_never_give_a_number(group):
+    hidden, weight, _ = random_head((2, 3)).tensors(group)
+    spec = paddle.static.InputSpec
+    specs = [spec([None, None, 24]), spec([None, None], "int64"), spec(weight.shape)]
+
+    def loss_of(hidden, labels, weight):
+        return tp.linear_cross_entropy(hidden, weight, labels, group=group)
+
+    graph = paddle.jit.to_static(loss_of, specs, full_graph=True)
+    assert math.isfinite(graph(hidden, paddle.zeros([2, 3], "int64"), weight))
+    assert math.isnan(graph(hidden, paddle.zeros([3, 2], "int64"), weight))
+
+
 def test_what_a_graph_cannot_hold_is_refused(group):
     hidden, weight, _ = random_head().tensors(group)
     with pytest.raises(NotImplementedError, match="linear_sample cannot be part of a static graph"):

@@ -43,6 +43,7 @@ def training_step(
 
     def run(tokens: slice = slice(None)) -> None:
         hidden = inputs[0] if tokens.stop is None else inputs[0][tokens].detach()
+        hidden.stop_gradient = not trained[0]
         result = loss(hidden, inputs[1], labels[tokens])
         if not result.stop_gradient:
             result.backward()

@@ -29,6 +29,22 @@ def repair(strategy: Any) -> None:
     strategy.pipeline_configs = {"enable_partial_send_recv": False}
     _paddle.wrap_process_group_factory(_with_own_store)
     fleet_ops.install()
+    core.ProcessGroupGloo.all_reduce = _in_float32(core.ProcessGroupGloo.all_reduce)
+
+
+def _in_float32(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """Gloo adds float16 up wrongly, and fleet sends it tied and data-parallel gradients."""
+
+    def widened(process_group: Any, x: paddle.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.dtype != paddle.float16:
+            return all_reduce(process_group, x, *args, **kwargs)
+        wide = x.detach().astype("float32")
+        task = all_reduce(process_group, wide, *args, **kwargs)
+        task.wait()
+        x.detach().copy_(wide.astype("float16"), False)
+        return task
+
+    return widened
 
 
 def _with_own_store(create: Callable[..., Any]) -> Callable[..., Any]:

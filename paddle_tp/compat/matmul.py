@@ -5,9 +5,9 @@ from collections.abc import Callable
 from paddle import Tensor
 
 from paddle_tp._paddle import Group, device_type, entry_point, in_static_graph
+from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import tensor_parallel_group
-from paddle_tp.ops.linear import column_parallel_linear
-from paddle_tp.ops.matmul import check_linear
+from paddle_tp.ops.matmul import check_linear, linear
 
 _NAMES = ("lm_output", "logit_weights")
 
@@ -51,9 +51,9 @@ def _logits(
     x: Tensor, weight: Tensor, bias: Tensor | None, transpose_y: bool, keep_sharded: bool
 ) -> Tensor:
     check_linear(_NAMES, x, weight, bias, transpose_y)
-    return column_parallel_linear(
-        x, weight, bias, group_of(weight), transpose_y=transpose_y, gather_output=not keep_sharded
-    )
+    group = group_of(weight)
+    logits = linear(collectives.copy(x, group), weight, bias, transpose_y)
+    return logits if keep_sharded else collectives.gather(logits, group, axis=-1)
 
 
 def group_of(weight: Tensor) -> Group | None:

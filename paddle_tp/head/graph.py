@@ -123,8 +123,12 @@ class TracedTokens(TracedHead):
         labels, self.weight = labels.reshape([-1]), weight.reshape([-1])
         self.counts = is_nonzero(self.weight)
         labels = paddle.where(self.counts, labels, paddle.zeros_like(labels))
-        # A graph cannot raise ValueError. A bad label makes its token's results NaN instead.
+        # A graph cannot raise ValueError. A bad label or shape makes the results NaN instead.
         valid = (labels >= 0) & (labels < plan.shard.vocab)
+        leading = shape_of(self.whole_hidden)[:-1]
+        for given in (targets.labels, targets.token_weight) if len(leading) > 1 else ():
+            for size, other in zip(leading, () if given is None else shape_of(given), strict=False):
+                valid = valid & (paddle.full([], size - other, "int64") == 0)
         self.weight = self.weight / valid.astype(dtype) * valid.astype(dtype)
         self.labels = paddle.where(valid, labels, paddle.zeros_like(labels))
         self.class_weight = None

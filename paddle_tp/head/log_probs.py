@@ -7,8 +7,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_tp._autograd import custom_gradient
 from paddle_tp._paddle import entry_point, in_static_graph, without_amp
-from paddle_tp._tensors import narrow
+from paddle_tp._tensors import join, narrow
 from paddle_tp.comm.groups import GroupArgument
 from paddle_tp.head import eager, graph
 from paddle_tp.head.objectives import LogProbabilities
@@ -82,7 +83,7 @@ def linear_log_probs(
             labels = plan.backend.upload(plan.tokens.labels)
             of_labels = objective(labels, sampler=plan.sampler())
             table = eager.per_token(plan, of_labels, outputs=4, weighted=3)
-            rows = [narrow(table, 0, i, i + 1).reshape(plan.shape) for i in range(4)]
+            rows = [_row(table, i, plan.shape) for i in range(4)]
             mask = np.zeros(plan.shape, bool)
             mask.flat[plan.tokens.rows] = True
             counts = paddle.to_tensor(mask)
@@ -90,3 +91,16 @@ def linear_log_probs(
         if 0 not in plan.shape:
             ids = paddle.where(counts, ids, paddle.full_like(ids, plan.options.ignore_index))
     return LogProbs(rows[0], rows[2] if entropy else None, rows[1], ids)
+
+
+def _row(table: Tensor, index: int, shape: list[int]) -> Tensor:
+    """`table[index]`, in a way that stays in the autograd graph even if there are no tokens."""
+    rows, tokens = table.shape
+
+    def backward(gradient: Tensor) -> list[Tensor]:
+        zeros = [paddle.zeros([n, tokens], gradient.dtype) for n in (index, rows - index - 1)]
+        return [join([zeros[0], gradient.reshape([1, tokens]), zeros[1]], 0)]
+
+    return custom_gradient(
+        lambda x: paddle.assign(narrow(x, 0, index, index + 1)).reshape(shape), backward, [table]
+    )

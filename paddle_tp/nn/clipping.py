@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._checks import number
-from paddle_tp._paddle import dtype_name, hybrid_group
+from paddle_tp._paddle import dtype_name, hybrid_group, is_tensor
 from paddle_tp._tensors import cast
 from paddle_tp.comm import transport
 from paddle_tp.comm.groups import check_group, tensor_parallel_group
@@ -15,7 +15,7 @@ from paddle_tp.ops.matmul import widen
 
 
 @paddle.no_grad()
-def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float | None) -> Tensor:
+def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float | None) -> Tensor:
     """Scale the gradients down to a global norm of `max_norm`, and return the norm before.
 
     It is the dense model's norm on every layout: shards add up over fleet's tensor-parallel and
@@ -26,6 +26,7 @@ def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float | None) -> Ten
         max_norm = number("max_norm", max_norm, 0, exclusive=True)
     tensor_group, hybrid = tensor_parallel_group(), hybrid_group()
     first = tensor_group is None or tensor_group.rank == 0
+    parameters = [parameters] if is_tensor(parameters) else parameters
     gradients, total = [], paddle.zeros([1], "float32")
     for parameter in {id(p): p for p in parameters}.values():
         gradient = parameter.main_grad if hasattr(parameter, "main_grad") else parameter.grad

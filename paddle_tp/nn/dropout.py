@@ -13,6 +13,7 @@ from paddle_tp._paddle import Group, dtype_name, eager_mode, entry_point
 from paddle_tp._tensors import cast, computable
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.nn.sharded import check_twin, layer_group
+from paddle_tp.ops.norm import never_empty
 
 
 class Dropout(paddle.nn.Layer):
@@ -47,7 +48,7 @@ class Dropout(paddle.nn.Layer):
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training or self.p == 0 or 0 in x.shape:
+        if not self.training or self.p == 0:
             return x
         if not paddle.in_dynamic_mode():
             if self.group is not None:
@@ -65,4 +66,5 @@ class Dropout(paddle.nn.Layer):
             return self._drop(x)
 
     def _drop(self, x: Tensor) -> Tensor:
-        return cast(paddle.nn.functional.dropout(computable(x), self.p), dtype_name(x))
+        rows, restore = never_empty(computable(x), self.group)
+        return cast(restore(paddle.nn.functional.dropout(rows, self.p)), dtype_name(x))

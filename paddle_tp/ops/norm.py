@@ -43,7 +43,7 @@ def layer_norm(
         # The kernel takes float32 parameters under half-precision activations.
         dtype, groups = dtype_name(widen(x)), [check_group(group)]
         weight, bias = (p if p is None else replicated(p, groups, dtype) for p in (weight, bias))
-        rows, restore = _never_empty(y, groups[0])
+        rows, restore = never_empty(y, groups[0])
         normalise = partial(paddle.nn.functional.layer_norm, rows, [x.shape[-1]], epsilon=epsilon)
         if device_type(x) == "cpu" and not needs_gradient(weight):
             # The CPU kernel leaves a frozen weight out of the input's gradient.
@@ -65,7 +65,7 @@ def rms_norm(x: Tensor, weight: Tensor, group: Group | None, *, epsilon: float =
     kernel = getattr(fused, "fused_rms_norm_ext", None) if device_type(x) == "gpu" else None
     with without_amp():
         if kernel is not None and dtype != "float64" and not in_static_graph():
-            rows, restore = _never_empty(x, groups[0])
+            rows, restore = never_empty(x, groups[0])
             weight = replicated(weight, groups, dtype)
             return restore(
                 kernel(rows.reshape([-1, x.shape[-1]]), weight, epsilon)[0].reshape(rows.shape)
@@ -75,8 +75,8 @@ def rms_norm(x: Tensor, weight: Tensor, group: Group | None, *, epsilon: float =
         return cast(y * replicated(weight, groups, dtype_name(y)), dtype)
 
 
-def _never_empty(x: Tensor, group: Group | None) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """Fused kernels need a row, and a rank's slice may have none. Also returns the way back.
+def never_empty(x: Tensor, group: Group | None) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Some kernels need a row, and a rank's slice may have none. Also returns the way back.
 
     Such a rank cannot just skip the kernel: backward orders its collectives by the shape of the
     graph, so every rank must build the same one, or their gradients would be mixed up.

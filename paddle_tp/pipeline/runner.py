@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.distributed import fleet
+from paddle.distributed import ParallelMode, fleet
 from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 
@@ -116,10 +116,10 @@ class Runner:
         The mean is over the tokens that count in all micro-batches of all data ranks. The
         gradients are complete, so a plain Paddle optimizer can step. Clear them between calls.
         """
+        if hybrid_group().get_sharding_parallel_world_size() > 1:
+            raise ValueError("Under fleet's sharding its optimizer must reduce: call train_batch.")
         loss = self._accumulate(ids, labels, loss_mask, scaler)
-        if hybrid_group().get_data_parallel_world_size() > 1:
-            parameters = self._model.parameters()
-            hybrid_parallel_util.fused_allreduce_gradients(parameters, hybrid_group())
+        self._average_over_data_ranks()
         return loss
 
     def train_batch(
@@ -139,6 +139,8 @@ class Runner:
                 "optimizer, call forward_backward and step it yourself."
             )
         loss = self._accumulate(ids, labels, loss_mask, scaler)
+        if hybrid_group().get_parallel_mode() == ParallelMode.DATA_PARALLEL:
+            self._average_over_data_ranks()  # there fleet's optimizer leaves it to DataParallel
         if scaler is None:
             optimizer.step()
         else:
@@ -204,6 +206,10 @@ class Runner:
                     loss = self._model._on_last_stage(self._model(inputs), targets) / self._count
                     (loss if scaler is None else scaler.scale(loss)).backward()
         return float(np.mean(_from_last_stages(sum(map(float, losses)) / self._count)))
+
+    def _average_over_data_ranks(self) -> None:
+        if hybrid_group().get_data_parallel_world_size() > 1:
+            hybrid_parallel_util.fused_allreduce_gradients(self._model.parameters(), hybrid_group())
 
     def _micro_batches(self, ids: Tensor, labels: Tensor, mask: Tensor | None) -> list[Any]:
         """Checked on all ranks first: an error in mid-schedule would leave stages waiting."""
