@@ -23,7 +23,8 @@ from paddle_tp.head.plan import Plan
 from paddle_tp.kernels.interface import Coefficients, Extras, Logits, Statistics
 from paddle_tp.kernels.portable import PortableBackend, PortableProjection, accurate_sum
 
-_SLICES = 128
+# More slices are smaller, but the C allocator keeps small blocks, and the peak then grows.
+_SLICES = 32
 _NARROWEST_SLICE = 256
 _ALL = slice(None)
 
