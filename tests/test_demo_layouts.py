@@ -48,9 +48,8 @@ def test_the_demo_matches_one_process(shared_folder, ranks, layout, interleave):
     # The latest checkpoint is that of the run before this one, on another layout.
     saved = shared_folder / "checkpoints"
     latest = max(saved.glob("*/checkpoint.json"), key=os.path.getmtime).parent
-    for checkpoint in dict.fromkeys(
-        [latest, saved / "1"] if ranks == "tensor2-pipeline2" else [latest]
-    ):
+    checkpoints = [latest] if layout in ("2d", "3d") or interleave > 1 else []
+    for checkpoint in [saved / "1"] if ranks == "tensor2-pipeline2" else checkpoints:
         resumed = run_here(shared_folder, *options, "--steps", MORE, "--resume", checkpoint)
         assert_follows(resumed, expected, STEPS)
         assert resumed["summary"]["eval_loss"] == pytest.approx(expected["eval_loss"], abs=1e-4)

@@ -15,7 +15,7 @@ from paddle_tp.cli.text import Corpus
 from paddle_tp.comm import traffic
 from paddle_tp.kernels.select import select_backend
 
-SAMPLES, EVALUATION_BATCHES = 16, 4
+SAMPLES, EVALUATION_BATCHES = 16, 2
 MAX_NORM = 1.0
 CHUNK_SIZE = 128  # a quarter of a batch; the default would take so small a batch whole
 
