@@ -70,7 +70,7 @@ def build(name: str) -> tuple[Callable[[Any], Any], Any, list[Any]]:
         options["sequence_parallel"] = sequence
     elif sequence:
         settings = fleet_strategy().hybrid_configs["mp_configs"]
-        settings.mp_async_allreduce = settings.recompute_allgather = True
+        settings.sp_async_reduce_scatter = settings.recompute_allgather = True
         column, row = theirs.ColumnSequenceParallelLinear, theirs.RowSequenceParallelLinear
     else:
         column, row = (

@@ -61,7 +61,7 @@ def saved_bytes(function: Callable[..., Any], *inputs: Tensor) -> int:
     saved = {}
 
     def pack(x: Tensor) -> Tensor:
-        if not x.persistable and has_data(x):
+        if x is not None and not x.persistable and has_data(x):
             saved[x.data_ptr()] = x.size * x.element_size()
         return x
 
