@@ -110,7 +110,10 @@ def test_a_second_group_in_a_cpu_graph_is_refused(group):
     pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][group.rank // 2]
 
     def total(x, peers):
-        return paddle.jit.to_static(lambda x: tp.comm.all_reduce(x, peers), full_graph=True)(x)
+        def graph(x):
+            return tp.comm.all_reduce(x, peers)
+
+        return paddle.jit.to_static(graph, full_graph=True)(x)
 
     assert total(paddle.ones([1]), group).tolist() == [4]
     with pytest.raises(RuntimeError, match="all static graphs of a process over one group"):
