@@ -8,8 +8,11 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddle_tp/kernels/cpu/*.[ch])
 demo: $(VENV)/.installed-cpu
 	$(BIN)/paddle-tp demo
 
+# Side by side, since the tests of one process leave a core idle.
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -q -k "not test_ranks" & alone=$$!; \
+	$(BIN)/pytest -q -k test_ranks; ranks=$$?; \
+	wait $$alone && exit $$ranks
 
 # Against the real PaddleNLP and PaddleFormers. Downloads SmolLM2 (270 MB) once.
 test-integrations: $(VENV)-nlp/.installed $(VENV)-formers/.installed
