@@ -144,6 +144,12 @@ class Layout:
         return self.grid.gather(x, self.splits(len(x.shape)))
 
 
+def check_layout(layout: Layout) -> Layout:
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a paddle_tp.comm.Layout, got {layout!r}.")
+    return layout
+
+
 def grid_side(ranks: int, axes: int) -> int:
     side = round(ranks ** (1 / axes))
     if side**axes != ranks:

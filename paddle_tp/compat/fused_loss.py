@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_tp import _checks
 from paddle_tp._paddle import Group, entry_point, is_tensor
+from paddle_tp._tensors import shape_of
 from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.head.cross_entropy import linear_cross_entropy
 
@@ -77,5 +77,5 @@ def _like_tokens(x: Any, hidden: Tensor) -> Any:
         return x
     shape = list(hidden.shape)[:-1]
     if -1 in (*shape, *x.shape):
-        return x.reshape([paddle.shape(hidden)[i] if n < 0 else n for i, n in enumerate(shape)])
+        return x.reshape(shape_of(hidden)[:-1])
     return x.reshape(shape) if math.prod(x.shape) == math.prod(shape) else x

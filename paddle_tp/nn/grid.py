@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from paddle_tp._checks import flag, integer
 from paddle_tp._paddle import entry_point
-from paddle_tp.comm.grid import Layout
+from paddle_tp.comm.grid import Layout, check_layout
 from paddle_tp.head.log_probs import LogProbs
 from paddle_tp.nn.linear import DenseTwinIsLinear
 from paddle_tp.nn.norm import DenseTwinIsLayerNorm, last_axis
@@ -30,7 +30,7 @@ class GridLinear(DenseTwinIsLinear):
         layout: Layout,
     ) -> None:
         super().__init__()
-        self.layout = _checked(layout)
+        self.layout = check_layout(layout)
         shape = integer("in_features", in_features, 1), integer("out_features", out_features, 1)
         self._add_shard("weight", layout.grid.placement(shape, layout.weight_splits), weight_attr)
         _add_bias(self, shape[1], has_bias)
@@ -53,7 +53,7 @@ class GridLayerNorm(DenseTwinIsLayerNorm):
         layout: Layout,
     ) -> None:
         super().__init__()
-        self.layout = _checked(layout)
+        self.layout = check_layout(layout)
         placement = layout.grid.placement([last_axis(normalized_shape)], [[layout.features]])
         self._build(placement, epsilon, weight_attr, bias_attr)
         _count_once([self.weight, self.bias], layout)
@@ -70,7 +70,7 @@ class GridEmbedding(Table):
         self, num_embeddings: int, embedding_dim: int, weight_attr: Any = None, *, layout: Layout
     ) -> None:
         super().__init__(num_embeddings, embedding_dim)
-        self.layout, shape = _checked(layout), (self.num_embeddings, self.embedding_dim)
+        self.layout, shape = check_layout(layout), (self.num_embeddings, self.embedding_dim)
         placement = layout.grid.placement(shape, layout.weight_splits[::-1])
         self._add_shard("weight", placement, weight_attr)
 
@@ -96,7 +96,7 @@ class GridLMHead(Head):
         tied_to: GridEmbedding | None = None,
     ) -> None:
         super().__init__(hidden_size, vocab_size, tied_to)
-        self.layout, shape = _checked(layout), (self.hidden_size, self.vocab_size)
+        self.layout, shape = check_layout(layout), (self.hidden_size, self.vocab_size)
         if tied_to is None:
             placement = layout.grid.placement(shape, layout.weight_splits)
             self._add_shard("weight", placement, weight_attr)
@@ -119,12 +119,6 @@ class GridLMHead(Head):
         return (
             logits if self.bias is None else grid.add_vector(logits, self.bias, self.layout.output)
         )
-
-
-def _checked(layout: Layout) -> Layout:
-    if not isinstance(layout, Layout):
-        raise TypeError(f"layout must be a paddle_tp.comm.Layout, got {layout!r}.")
-    return layout
 
 
 def _add_bias(layer: ShardedLayer, size: int, has_bias: bool) -> None:

@@ -11,6 +11,7 @@ from paddle_tp.comm import collectives
 from paddle_tp.comm.placement import Placement
 from paddle_tp.head.cross_entropy import linear_cross_entropy
 from paddle_tp.head.log_probs import LogProbs, linear_log_probs
+from paddle_tp.nn.linear import DenseTwinIsLinear
 from paddle_tp.nn.sharded import Self, ShardedLayer, check_twin, layer_group
 from paddle_tp.ops.embedding import check_ids, partial_embedding
 from paddle_tp.ops.linear import column_parallel_linear
@@ -40,7 +41,7 @@ class Table(ShardedLayer):
         return f"{self.num_embeddings}, {self.embedding_dim}, held={list(self.weight.shape)}"
 
 
-class Head(ShardedLayer):
+class Head(DenseTwinIsLinear):
     """What the heads of all layouts share. An own weight is [H, V], and a tied one [V, H]."""
 
     def __init__(self, hidden_size: int, vocab_size: int, tied_to: Table | None) -> None:
@@ -48,14 +49,6 @@ class Head(ShardedLayer):
         self.hidden_size = integer("hidden_size", hidden_size, minimum=1)
         self.vocab_size = integer("vocab_size", vocab_size, minimum=1)
         self.transpose_y = tied_to is not None
-
-    @classmethod
-    def from_dense(cls: type[Self], dense: paddle.nn.Linear, **options: Any) -> Self:
-        """This rank's part of `dense`. `options` are the constructor's other arguments."""
-        check_twin(dense, paddle.nn.Linear)
-        weights = {"weight": dense.weight, "bias": dense.bias}
-        has_bias = dense.bias is not None
-        return cls._from_weights(weights, *dense.weight.shape, has_bias=has_bias, **options)
 
     @entry_point
     def forward(self, hidden: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:

@@ -10,7 +10,7 @@ from paddle_tp._autograd import needs_gradient
 from paddle_tp._paddle import dtype_name
 from paddle_tp._tensors import FLOATS, check_tensor
 from paddle_tp.comm.agreement import Agreement
-from paddle_tp.comm.grid import Grid, Layout, Splits
+from paddle_tp.comm.grid import Grid, Layout, Splits, check_layout
 from paddle_tp.comm.groups import shard_sizes
 from paddle_tp.comm.placement import Placement
 from paddle_tp.head.graph import refuse_static_graph
@@ -66,8 +66,7 @@ class Blocks:
 @contextmanager
 def on_grid(layout: Layout) -> Iterator[Blocks]:
     """A block of checks that fails on the whole grid together."""
-    if not isinstance(layout, Layout):
-        raise TypeError(f"layout must be a paddle_tp.comm.Layout, got {layout!r}.")
+    check_layout(layout)
     refuse_static_graph("An op on a 2D or 3D grid")
     with Agreement(layout.grid.whole) as agreement:
         agreement.same(layout=(layout.tokens, layout.features))
