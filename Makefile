@@ -3,16 +3,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddle_tp/kernels/cpu/*.[ch])
 
-.PHONY: demo test test-integrations lint bench
+.PHONY: demo test test-quick test-integrations lint bench
 
 demo: $(VENV)/.installed-cpu
 	$(BIN)/paddle-tp demo
 
-# Side by side, since the tests of one process leave a core idle.
+# Two workers. All tests of one layout go to the same worker, and share one launch of ranks.
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
+
 test: lint
-	$(BIN)/pytest -q -k "not test_ranks" & alone=$$!; \
-	$(BIN)/pytest -q -k test_ranks; ranks=$$?; \
-	wait $$alone && exit $$ranks
+	$(PYTEST)
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(PYTEST) --on 1 --on 2 -m "not slow"
 
 # Against the real PaddleNLP and PaddleFormers. Downloads SmolLM2 (270 MB) once.
 test-integrations: $(VENV)-nlp/.installed $(VENV)-formers/.installed

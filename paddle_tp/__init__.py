@@ -15,12 +15,12 @@ _EXPORTS = {
     "comm": ["init", "shard_range", "tensor_parallel_group"],
     "compat.fused_loss": ["FusedHeadAndCrossEntropy", "fused_head_and_loss_fn"],
     "compat.matmul": ["parallel_linear", "parallel_matmul"],
-    "compat.patching": ["Patch", "patch"],
-    "head.counting": ["TokenCount", "count_tokens"],
-    "head.cross_entropy": ["linear_cross_entropy", "vocab_parallel_cross_entropy"],
-    "head.decoding": ["linear_sample", "linear_top_k"],
-    "head.distillation": ["linear_distillation"],
-    "head.log_probs": ["LogProbs", "linear_log_probs"],
+    "compat.patch.patching": ["Patch", "patch"],
+    "head.api.counting": ["TokenCount", "count_tokens"],
+    "head.api.cross_entropy": ["linear_cross_entropy", "vocab_parallel_cross_entropy"],
+    "head.api.decoding": ["linear_sample", "linear_top_k"],
+    "head.api.distillation": ["linear_distillation"],
+    "head.api.log_probs": ["LogProbs", "linear_log_probs"],
 }
 _SUBPACKAGES = ["comm", "nn", "ops", "pipeline"]
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -55,12 +55,12 @@ if TYPE_CHECKING:
     from paddle_tp.comm import init, shard_range, tensor_parallel_group
     from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
     from paddle_tp.compat.matmul import parallel_linear, parallel_matmul
-    from paddle_tp.compat.patching import Patch, patch
-    from paddle_tp.head.counting import TokenCount, count_tokens
-    from paddle_tp.head.cross_entropy import linear_cross_entropy, vocab_parallel_cross_entropy
-    from paddle_tp.head.decoding import linear_sample, linear_top_k
-    from paddle_tp.head.distillation import linear_distillation
-    from paddle_tp.head.log_probs import LogProbs, linear_log_probs
+    from paddle_tp.compat.patch.patching import Patch, patch
+    from paddle_tp.head.api.counting import TokenCount, count_tokens
+    from paddle_tp.head.api.cross_entropy import linear_cross_entropy, vocab_parallel_cross_entropy
+    from paddle_tp.head.api.decoding import linear_sample, linear_top_k
+    from paddle_tp.head.api.distillation import linear_distillation
+    from paddle_tp.head.api.log_probs import LogProbs, linear_log_probs
 else:
 
     def __getattr__(name: str) -> Any:

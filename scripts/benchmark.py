@@ -13,7 +13,7 @@ from typing import Any
 from real_head import real_head
 from tqdm import tqdm
 
-from paddle_tp.cli.launch import launch
+from paddle_tp._tools.launch import launch
 
 HERE = Path(__file__).parent
 TORCH = ["PyTorch, unfused", "PyTorch, compiled", "PyTorch, chunked"]

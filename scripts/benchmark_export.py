@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from paddle_tp.cli.launch import Report, launch
-from paddle_tp.cli.measure import MIB, Problem, Step, measure
+from paddle_tp._tools.launch import Report, launch
+from paddle_tp._tools.measure import MIB, Problem, Step, measure
 
 TOKENS, HIDDEN, VOCAB = 8192, 576, 49152
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from paddle_tp.cli.launch import Report, launch
+from paddle_tp._tools.launch import Report, launch
 
 HIDDEN, TOKENS = 256, 1024
 UNIT = TOKENS * HIDDEN * 4  # bytes in one float32 activation
@@ -53,7 +53,7 @@ def build(name: str) -> tuple[Callable[[Any], Any], Any, list[Any]]:
     from paddle.distributed.fleet.utils import sequence_parallel_utils as theirs
 
     import paddle_tp as tp
-    from paddle_tp._paddle import fleet_strategy
+    from paddle_tp._paddle.schedules import fleet_strategy
 
     group, x = tp.tensor_parallel_group(), paddle.randn([TOKENS, 1, HIDDEN])
     up, down = (HIDDEN, 4 * HIDDEN), (4 * HIDDEN, HIDDEN)
@@ -88,8 +88,8 @@ def build(name: str) -> tuple[Callable[[Any], Any], Any, list[Any]]:
 
 def job(settings: dict[str, Any], report: Report) -> None:
     import paddle_tp as tp
-    from paddle_tp._paddle import replace_process_group
-    from paddle_tp.cli.workloads import saved_bytes
+    from paddle_tp._paddle.groups import replace_process_group
+    from paddle_tp._tools.workloads import saved_bytes
 
     tp.init(tensor=settings["ranks"])
     for name in RUNS[settings["ranks"]]:

@@ -13,8 +13,8 @@ from typing import Any
 
 from finetune import SMOLLM2, encode, load_model, model_folder, positive
 
-from paddle_tp.cli.launch import CommandError, Report, launch
-from paddle_tp.cli.measure import MIB, HostMemory
+from paddle_tp._tools.launch import CommandError, Report, launch
+from paddle_tp._tools.measure import MIB, HostMemory
 
 
 def measure(settings: dict[str, Any], report: Report) -> None:

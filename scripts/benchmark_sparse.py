@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from real_head import SMOLLM2, real_head
 
-from paddle_tp.cli.launch import Report, launch
-from paddle_tp.cli.measure import Problem, cpu_floor
+from paddle_tp._tools.launch import Report, launch
+from paddle_tp._tools.measure import Problem, cpu_floor
 
 HEADS = {"SmolLM2-135M": SMOLLM2, "distilgpt2": "distilbert/distilgpt2"}
 RECOMMENDED = 12
@@ -36,7 +36,7 @@ def load(path: str | None) -> Problem:
 
 def time_job(settings: dict[str, Any], report: Report) -> None:
     import paddle_tp as tp
-    from paddle_tp.cli.workloads import training_step
+    from paddle_tp._tools.workloads import training_step
 
     problem = load(settings["path"])
     loss = partial(tp.linear_cross_entropy, backend="cpu")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from paddle_tp.cli.launch import Report
-from paddle_tp.cli.measure import Problem, Step, cpu_floor, measure
+from paddle_tp._tools.launch import Report
+from paddle_tp._tools.measure import Problem, Step, cpu_floor, measure
 
 TEACHER_HIDDEN = 960  # SmolLM2-360M's
 RANKS = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
@@ -42,7 +42,7 @@ def ours(
     **options: Any,
 ) -> Step:
     import paddle_tp as tp
-    from paddle_tp.cli.workloads import training_step
+    from paddle_tp._tools.workloads import training_step
 
     options = {"transpose_y": True, "backend": "cpu", "group": tp.tensor_parallel_group()} | options
     return training_step(
@@ -100,7 +100,7 @@ def teacher_of(problem: Problem) -> Problem:
 
 def distillation(problem: Problem, divergence: str) -> Step:
     import paddle_tp as tp
-    from paddle_tp.cli.workloads import upload
+    from paddle_tp._tools.workloads import upload
 
     teacher = teacher_of(problem)
     states, table = upload(teacher.hidden), upload(teacher.weight)
@@ -117,7 +117,7 @@ def distillation_floor(problem: Problem) -> Step:
 
 
 def paddle_unfused(problem: Problem) -> Step:
-    from paddle_tp.cli.workloads import training_step, unfused
+    from paddle_tp._tools.workloads import training_step, unfused
 
     return training_step(unfused, problem)
 
@@ -126,7 +126,7 @@ def paddlenlp(problem: Problem) -> Step:
     import paddle
     from paddlenlp.transformers.tensor_parallel_utils import fused_head_and_loss_fn
 
-    from paddle_tp.cli.workloads import training_step
+    from paddle_tp._tools.workloads import training_step
 
     # It fails without a bias that is trained.
     bias, vocab = paddle.zeros([len(problem.weight)]), len(problem.weight) * RANKS

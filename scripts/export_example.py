@@ -8,8 +8,8 @@ import paddle
 from paddle import Tensor, inference
 
 import paddle_tp as tp
-from paddle_tp.cli import gpt
-from paddle_tp.cli.text import Corpus, read_text
+from paddle_tp.cli.demo import gpt
+from paddle_tp.cli.demo.text import Corpus, read_text
 
 
 class Scorer(paddle.nn.Layer):

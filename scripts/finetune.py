@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from paddle_tp.cli.launch import CommandError, Report, launch
-from paddle_tp.cli.measure import MIB, HostMemory
+from paddle_tp._tools.launch import CommandError, Report, launch
+from paddle_tp._tools.measure import MIB, HostMemory
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

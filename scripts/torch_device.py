@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paddle_tp.head.loop import ChunkLoop, Shard
-from paddle_tp.head.objectives import CrossEntropy
-from paddle_tp.head.sources import LinearSource
+from paddle_tp.head.core.loop import ChunkLoop, Shard
+from paddle_tp.head.core.objectives import CrossEntropy
+from paddle_tp.head.core.sources import LinearSource
 from paddle_tp.kernels.cuda.backend import CudaBackend
 from paddle_tp.kernels.cuda.device import Pointer, Stream
 from paddle_tp.kernels.interface import Transform

@@ -1,11 +1,9 @@
-"""A test marked `on(...)` runs on those layouts; any other runs in one process.
-
-A layout is a number of tensor-parallel ranks, or a name from `layouts.py`. `test_ranks.py` starts
-one launch for each, in which every rank runs pytest over that layout's tests.
-"""
+"""A test runs in one process, unless it is marked `on(...)`: see `support/ranks.py`."""
 
 import os
-from collections import defaultdict
+import shutil
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import paddle
@@ -13,34 +11,32 @@ import pytest
 
 import paddle_tp as tp
 
-LAYOUT = os.environ.get("PADDLE_TP_TEST_LAYOUT", "1")
+pytest_plugins = ["support.ranks"]
+FOLDER = "PADDLE_TP_TEST_FOLDER"
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "on(*layouts): the layouts on which the test runs")
+    if FOLDER not in os.environ:  # workers and ranks inherit it
+        os.environ[FOLDER] = tempfile.mkdtemp(prefix="paddle-tp-shared-")
+        config.add_cleanup(partial(shutil.rmtree, os.environ[FOLDER], ignore_errors=True))
 
 
-def pytest_collection_modifyitems(config, items):
-    # Collecting is slow on a crowded machine, so a launch is told which files concern it.
-    config.files_by_layout = defaultdict(set)
-    for item in items:
-        if marker := item.get_closest_marker("on"):
-            for layout in marker.args:
-                config.files_by_layout[str(layout)].add(str(item.path))
-
-    def runs_here(item):
-        marker = item.get_closest_marker("on")
-        return LAYOUT in map(str, marker.args if marker else [1])
-
-    items[:] = filter(runs_here, items)
+def pytest_generate_tests(metafunc):
+    chosen = any(
+        "backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")
+    )
+    if "backend" in metafunc.fixturenames and not chosen:
+        only = metafunc.definition.get_closest_marker("backends")
+        backends = list(only.args) if only else ["portable", "cpu"]
+        if metafunc.definition.get_closest_marker("also_on_cuda"):
+            backends.append(pytest.param("cuda", marks=pytest.mark.on(1)))
+        metafunc.parametrize("backend", backends, indirect=True)
 
 
 @pytest.fixture(scope="session")
-def shared_folder(tmp_path_factory):
-    """One folder for the main process and for every launch."""
-    if "PADDLE_TP_TEST_FOLDER" not in os.environ:
-        os.environ["PADDLE_TP_TEST_FOLDER"] = str(tmp_path_factory.mktemp("shared"))
-    return Path(os.environ["PADDLE_TP_TEST_FOLDER"])
+def shared_folder():
+    """One folder for all processes of this run, ranks included."""
+    return Path(os.environ[FOLDER])
 
 
 @pytest.fixture
@@ -48,9 +44,17 @@ def group():
     return tp.tensor_parallel_group()
 
 
-@pytest.fixture(params=["portable", "cpu"])
-def backend(request):
-    return request.param
+@pytest.fixture
+def backend(request, monkeypatch):
+    """A back end's name. "cuda" runs in Triton's interpreter: see `support/gpu.py`."""
+    if request.param != "cuda":
+        yield request.param
+        return
+    pytest.importorskip("triton")
+    from support.gpu import cuda_backend
+
+    with cuda_backend(monkeypatch):
+        yield "cuda"
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ import pytest
 from paddle_tp.cli.main import parser
 
 PINNED = Path(__file__).parent / "data" / "released-api.json"
-MODULES = ("", ".comm", ".nn", ".ops", ".ops.grid", ".pipeline")
+MODULES = ("", ".comm", ".nn", ".ops", ".ops.grid", ".pipeline", ".plan")
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 RELEASED = json.loads(PINNED.read_text())
 
@@ -34,7 +34,7 @@ def parameters(value):
 
 def members(cls):
     """The public methods, properties and fields that the package gives a class."""
-    names = {name for base in cls.__mro__ if "paddle_tp" in base.__module__ for name in vars(base)}
+    names = {name for base in cls.__mro__ if "paddle_tp" in repr(base) for name in vars(base)}
     names |= (
         {field.name for field in dataclasses.fields(cls)}
         if dataclasses.is_dataclass(cls)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from paddle_tp.cli.launch import CommandError, launch
+from paddle_tp._tools.launch import CommandError, launch
 
 CONTENDERS = {
     "floor": "floor (three matmuls)",
@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> int:
     for name in tqdm(CONTENDERS, "measuring", leave=False, disable=None):
         job = settings | {"name": name, "repeats": 3}
         try:
-            launch("paddle_tp.cli.workloads:job", job, 1, results[name].update)
+            launch("paddle_tp._tools.workloads:job", job, 1, results[name].update)
         except CommandError as error:
             if name == "paddle_tp":
                 raise

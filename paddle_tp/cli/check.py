@@ -8,10 +8,11 @@ import paddle
 from paddle import Tensor
 
 import paddle_tp as tp
-from paddle_tp._paddle import Group, device_type
-from paddle_tp._tensors import FLOATS, to_host
-from paddle_tp.cli.devices import check_ranks, default_ranks
-from paddle_tp.cli.launch import Report, launch
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.modes import device_type
+from paddle_tp._paddle.tensors import FLOATS, to_host
+from paddle_tp._tools.devices import check_ranks, default_ranks
+from paddle_tp._tools.launch import Report, launch
 from paddle_tp.kernels import select
 from paddle_tp.kernels.cpu.rows import RowKernel
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from paddle_tp import __version__
 from paddle_tp._requirements import PaddleMissingError, require_paddle
-from paddle_tp.cli.launch import CommandError
+from paddle_tp._tools.launch import CommandError
 
 
 def positive(text: str) -> int:

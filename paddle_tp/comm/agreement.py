@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_tp._paddle import Group, eager_mode
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.modes import eager_mode
 from paddle_tp.comm import transport
 
 _SLOTS = 10  # numbers that a rank can tell; fixed, since a failing rank must send as many

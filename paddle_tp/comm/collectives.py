@@ -16,9 +16,10 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp import _checks
-from paddle_tp._autograd import custom_gradient, needs_gradient, refuse_second_backward
-from paddle_tp._paddle import Group, c_identity, dtype_name, entry_point, in_static_graph, is_tensor
-from paddle_tp._tensors import FLOATS, cast, check_tensor, shape_of
+from paddle_tp._paddle.autograd import custom_gradient, needs_gradient, refuse_second_backward
+from paddle_tp._paddle.groups import Group, c_identity
+from paddle_tp._paddle.modes import dtype_name, entry_point, in_static_graph, is_tensor
+from paddle_tp._paddle.tensors import FLOATS, cast, check_tensor, shape_of
 from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.groups import check_group, is_gloo, shard_sizes

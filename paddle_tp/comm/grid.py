@@ -9,7 +9,8 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from paddle_tp import _checks
-from paddle_tp._paddle import Group, entry_point, hybrid_group
+from paddle_tp._paddle.groups import Group, hybrid_group
+from paddle_tp._paddle.modes import entry_point
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.comm.placement import Placement

@@ -7,7 +7,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp import _checks
-from paddle_tp._paddle import Group, default_group, entry_point, hybrid_group, is_eager_parameter
+from paddle_tp._paddle.groups import Group, default_group, hybrid_group
+from paddle_tp._paddle.modes import entry_point, is_eager_parameter
 
 GroupArgument: TypeAlias = Group | Literal["auto"] | None
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from paddle import Tensor
 
-from paddle_tp._paddle import Group
-from paddle_tp._tensors import contiguous, narrow
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.tensors import contiguous, narrow
 from paddle_tp.comm import transport
 from paddle_tp.comm.groups import shard_sizes, span
 

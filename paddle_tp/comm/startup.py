@@ -7,9 +7,10 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from paddle_tp import _checks
-from paddle_tp._paddle import default_group, device_type, hybrid_group, provide_device_id
-from paddle_tp.comm import gloo, mailboxes
+from paddle_tp._paddle.groups import default_group, hybrid_group, provide_device_id
+from paddle_tp._paddle.modes import device_type
 from paddle_tp.comm.agreement import Agreement
+from paddle_tp.comm.gloo import mailboxes, repairs
 from paddle_tp.comm.groups import is_gloo
 
 
@@ -38,10 +39,10 @@ def init(*, tensor: int = 1, pipeline: int = 1, data: int | None = None) -> Any:
     on_gloo = False
     if dist.get_world_size() > 1:
         if device_type() == "cpu":
-            gloo.avoid_libuv()
+            repairs.avoid_libuv()
         dist.init_parallel_env()
         if on_gloo := is_gloo(default_group()):
-            gloo.repair(strategy)
+            repairs.repair(strategy)
     if device_type() == "cpu":
         provide_device_id()
     if degrees["mp_degree"] > 1:

@@ -13,9 +13,10 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_tp import _paddle
-from paddle_tp._paddle import Group, dtype_name, in_static_graph, is_tensor
-from paddle_tp._tensors import (
+from paddle_tp._paddle.graphs import graph_all_gather, graph_all_reduce, last_traced_collective
+from paddle_tp._paddle.groups import Group, c_concat, core, default_group
+from paddle_tp._paddle.modes import dtype_name, in_static_graph, is_tensor
+from paddle_tp._paddle.tensors import (
     HALVES,
     after,
     cast,
@@ -42,7 +43,7 @@ def start_all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Pen
     dtype = dtype_name(x)
     total = contiguous(cast(x, "float32") if dtype in HALVES and is_gloo(group) else x)
     if in_static_graph():
-        total = _paddle.graph_all_reduce(_in_turn(total), _for_graph(group))
+        total = graph_all_reduce(_in_turn(total), _for_graph(group))
         return lambda: cast(total, dtype)
     if dtype_name(total) == dtype and not overwrite:
         total = total.clone()
@@ -54,7 +55,7 @@ def start_all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Pen
 def start_stack(x: Tensor, group: Group) -> Pending:
     """Every rank's `x`, which must have one shape, along a new first axis."""
     if in_static_graph():
-        stacked = _paddle.graph_all_gather(_in_turn(x.unsqueeze(0)), _for_graph(group))
+        stacked = graph_all_gather(_in_turn(x.unsqueeze(0)), _for_graph(group))
         return lambda: stacked
     stacked = paddle.empty([group.nranks, *x.shape], x.dtype)
     if 0 in x.shape:
@@ -73,7 +74,7 @@ def start_all_gather(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Pendin
         return lambda: paddle.zeros(resized(x.shape, axis, sum(sizes)), x.dtype)
     if axis == len(x.shape) - 1 > 0 and not is_gloo(group) and not in_static_graph():
         note("all_gather", part, group)
-        joined = _paddle.c_concat(contiguous(part), group)
+        joined = c_concat(contiguous(part), group)
         return lambda: _drop_padding(joined, axis, sizes)
     stacked = start_stack(part, group)
     if axis == 0:
@@ -159,7 +160,7 @@ def _drop_padding(joined: Tensor, axis: int, sizes: Sizes) -> Tensor:
     return join(parts, axis)
 
 
-def _after(task: _paddle.core.task, result: Pending, *in_flight: Tensor) -> Pending:
+def _after(task: core.task, result: Pending, *in_flight: Tensor) -> Pending:
     def wait(_held: Sequence[Tensor] = in_flight) -> Tensor:
         task.wait()
         return result()
@@ -173,7 +174,7 @@ def _in_turn(x: Tensor) -> Tensor:
     Paddle's executor does not see the collectives inside a custom gradient, and would run them
     in any order, which differs between ranks.
     """
-    if (previous := _paddle.last_traced_collective()) is None:
+    if (previous := last_traced_collective()) is None:
         return x
     return after(x, previous)
 
@@ -181,7 +182,7 @@ def _in_turn(x: Tensor) -> Tensor:
 def _for_graph(group: Group) -> Group:
     """On a CPU, Paddle silently runs every static collective over the first group that it met."""
     if is_gloo(group):
-        first = vars(_paddle.default_group()).setdefault("paddle_tp_graph_ranks", group.ranks)
+        first = vars(default_group()).setdefault("paddle_tp_graph_ranks", group.ranks)
         if first != group.ranks:
             raise RuntimeError(
                 "On a CPU, Paddle runs all static graphs of a process over one group. This "

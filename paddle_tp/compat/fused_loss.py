@@ -7,10 +7,11 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_tp import _checks
-from paddle_tp._paddle import Group, entry_point, is_tensor
-from paddle_tp._tensors import shape_of
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.modes import entry_point, is_tensor
+from paddle_tp._paddle.tensors import shape_of
 from paddle_tp.comm.groups import tensor_parallel_group
-from paddle_tp.head.cross_entropy import linear_cross_entropy
+from paddle_tp.head.api.cross_entropy import linear_cross_entropy
 
 
 @entry_point

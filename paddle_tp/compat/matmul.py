@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from paddle import Tensor
 
-from paddle_tp._paddle import Group, device_type, entry_point, in_static_graph
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.modes import device_type, entry_point, in_static_graph
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.ops.matmul import check_linear, linear

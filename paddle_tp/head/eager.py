@@ -15,14 +15,19 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._autograd import Gradients, custom_gradient, needs_gradient, refuse_second_backward
-from paddle_tp._paddle import device_type
-from paddle_tp._tensors import is_nonzero
+from paddle_tp._paddle.autograd import (
+    Gradients,
+    custom_gradient,
+    needs_gradient,
+    refuse_second_backward,
+)
+from paddle_tp._paddle.modes import device_type
+from paddle_tp._paddle.tensors import is_nonzero
 from paddle_tp.comm import transport
-from paddle_tp.head.loop import Differentiable
-from paddle_tp.head.operands import Head
-from paddle_tp.head.plan import Plan
-from paddle_tp.head.sources import LinearSource, PairSource, StoredSource
+from paddle_tp.head.core.loop import Differentiable
+from paddle_tp.head.core.sources import LinearSource, PairSource, StoredSource
+from paddle_tp.head.inputs.operands import Head
+from paddle_tp.head.inputs.plan import Plan
 from paddle_tp.kernels.interface import Array
 from paddle_tp.kernels.portable import accurate_sum
 

@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle import device_type, dtype_name, in_static_graph
-from paddle_tp._tensors import cast, contiguous, is_nonzero, narrow, pad
+from paddle_tp._paddle.modes import device_type, dtype_name, in_static_graph
+from paddle_tp._paddle.tensors import cast, contiguous, is_nonzero, narrow, pad
 from paddle_tp.kernels.interface import (
     Coefficients,
     Distribution,

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from paddle import Tensor
 
-from paddle_tp._paddle import device_type, in_static_graph
+from paddle_tp._paddle.modes import device_type, in_static_graph
 from paddle_tp.kernels.cpu import blas, rows
 from paddle_tp.kernels.cpu.backend import CpuBackend
 from paddle_tp.kernels.cuda import availability as cuda

@@ -1,16 +1,16 @@
 """Layers that hold their shard of a parameter, and the state of models that are made of them."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from paddle_tp._requirements import require_paddle
 
 require_paddle()
 
-from paddle_tp.nn.checkpoint import load_checkpoint, save_checkpoint  # noqa: E402
-from paddle_tp.nn.clipping import clip_grad_norm_  # noqa: E402
 from paddle_tp.nn.dropout import Dropout  # noqa: E402
 from paddle_tp.nn.grid import GridEmbedding, GridLayerNorm, GridLinear, GridLMHead  # noqa: E402
 from paddle_tp.nn.linear import ColumnParallelLinear, RowParallelLinear  # noqa: E402
 from paddle_tp.nn.norm import LayerNorm, RMSNorm  # noqa: E402
-from paddle_tp.nn.state import dense_state_dict, load_dense_state_dict, to_dense  # noqa: E402
 from paddle_tp.nn.vocabulary import ParallelLMHead, VocabParallelEmbedding  # noqa: E402
 
 __all__ = [
@@ -32,3 +32,28 @@ __all__ = [
     "save_checkpoint",
     "to_dense",
 ]
+
+# `state` builds on these layers, so its names load on first use.
+_STATE = {
+    "clip_grad_norm_": "clipping",
+    "dense_state_dict": "dense",
+    "load_checkpoint": "checkpoint",
+    "load_dense_state_dict": "dense",
+    "save_checkpoint": "checkpoint",
+    "to_dense": "dense",
+}
+
+if TYPE_CHECKING:
+    from paddle_tp.state.checkpoint import load_checkpoint, save_checkpoint
+    from paddle_tp.state.clipping import clip_grad_norm_
+    from paddle_tp.state.dense import dense_state_dict, load_dense_state_dict, to_dense
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _STATE:
+            raise AttributeError(f"module 'paddle_tp.nn' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"paddle_tp.state.{_STATE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_STATE]

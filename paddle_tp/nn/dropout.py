@@ -9,8 +9,9 @@ from paddle import Tensor
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from paddle_tp._checks import flag, number
-from paddle_tp._paddle import Group, dtype_name, eager_mode, entry_point
-from paddle_tp._tensors import cast, computable
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.modes import dtype_name, eager_mode, entry_point
+from paddle_tp._paddle.tensors import cast, computable
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.nn.sharded import check_twin, layer_group
 from paddle_tp.ops.norm import never_empty

@@ -6,9 +6,9 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_tp._checks import flag, integer
-from paddle_tp._paddle import entry_point
+from paddle_tp._paddle.modes import entry_point
 from paddle_tp.comm.grid import Layout, check_layout
-from paddle_tp.head.log_probs import LogProbs
+from paddle_tp.head.api.log_probs import LogProbs
 from paddle_tp.nn.linear import DenseTwinIsLinear
 from paddle_tp.nn.norm import DenseTwinIsLayerNorm, last_axis
 from paddle_tp.nn.sharded import ShardedLayer

@@ -7,7 +7,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._checks import flag, integer
-from paddle_tp._paddle import Group, entry_point
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.modes import entry_point
 from paddle_tp.comm import collectives
 from paddle_tp.comm.placement import Placement
 from paddle_tp.nn.sharded import Self, ShardedLayer, check_twin, layer_group

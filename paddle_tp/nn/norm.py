@@ -7,7 +7,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._checks import flag, integer, number
-from paddle_tp._paddle import Group, entry_point, is_tensor, layer_norm_shape, norm_epsilon
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.layers import layer_norm_shape, norm_epsilon
+from paddle_tp._paddle.modes import entry_point, is_tensor
 from paddle_tp.comm.placement import Placement
 from paddle_tp.nn.sharded import Self, ShardedLayer, check_twin, layer_group
 from paddle_tp.ops.norm import layer_norm, rms_norm

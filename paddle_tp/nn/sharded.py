@@ -9,15 +9,10 @@ from typing import Any, TypeVar
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle import (
-    Group,
-    dtype_name,
-    eager_mode,
-    has_data,
-    in_static_graph,
-    to_param_attr,
-)
-from paddle_tp._tensors import to_host
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.layers import to_param_attr
+from paddle_tp._paddle.modes import dtype_name, eager_mode, has_data, in_static_graph
+from paddle_tp._paddle.tensors import to_host
 from paddle_tp.comm.groups import check_group, tensor_parallel_group
 from paddle_tp.comm.placement import Placement
 

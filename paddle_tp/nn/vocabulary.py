@@ -6,11 +6,13 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._checks import flag, integer
-from paddle_tp._paddle import Group, embedding_padding_index, entry_point
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.layers import embedding_padding_index
+from paddle_tp._paddle.modes import entry_point
 from paddle_tp.comm import collectives
 from paddle_tp.comm.placement import Placement
-from paddle_tp.head.cross_entropy import linear_cross_entropy
-from paddle_tp.head.log_probs import LogProbs, linear_log_probs
+from paddle_tp.head.api.cross_entropy import linear_cross_entropy
+from paddle_tp.head.api.log_probs import LogProbs, linear_log_probs
 from paddle_tp.nn.linear import DenseTwinIsLinear
 from paddle_tp.nn.sharded import Self, ShardedLayer, check_twin, layer_group
 from paddle_tp.ops.embedding import check_ids, partial_embedding

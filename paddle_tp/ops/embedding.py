@@ -3,8 +3,9 @@
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle import Group, dtype_name, in_static_graph
-from paddle_tp._tensors import cast, check_tensor, computable, to_host
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.modes import dtype_name, in_static_graph
+from paddle_tp._paddle.tensors import cast, check_tensor, computable, to_host
 from paddle_tp.comm.agreement import Agreement
 
 

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from paddle import Tensor
 
 from paddle_tp import _checks
-from paddle_tp._autograd import Gradients, custom_gradient, needs_gradient
-from paddle_tp._paddle import Group, dtype_name, entry_point, is_tensor, without_amp
-from paddle_tp._tensors import cast, computable
+from paddle_tp._paddle.autograd import Gradients, custom_gradient, needs_gradient
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.modes import dtype_name, entry_point, is_tensor, without_amp
+from paddle_tp._paddle.tensors import cast, computable
 from paddle_tp.comm import collectives, transport
 from paddle_tp.comm.groups import check_group
 from paddle_tp.ops.matmul import (

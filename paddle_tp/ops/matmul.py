@@ -3,8 +3,8 @@
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle import amp_dtype, dtype_name, without_amp
-from paddle_tp._tensors import FLOATS, HALVES, cast, check_tensor, computable
+from paddle_tp._paddle.modes import amp_dtype, dtype_name, without_amp
+from paddle_tp._paddle.tensors import FLOATS, HALVES, cast, check_tensor, computable
 
 
 def check_linear(

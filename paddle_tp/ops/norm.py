@@ -8,16 +8,16 @@ from paddle import Tensor
 from paddle.incubate.nn import functional as fused
 
 from paddle_tp import _checks
-from paddle_tp._autograd import custom_gradient, needs_gradient
-from paddle_tp._paddle import (
-    Group,
+from paddle_tp._paddle.autograd import custom_gradient, needs_gradient
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.modes import (
     device_type,
     dtype_name,
     entry_point,
     in_static_graph,
     without_amp,
 )
-from paddle_tp._tensors import FLOATS, cast, check_tensor, computable, narrow, pad
+from paddle_tp._paddle.tensors import FLOATS, cast, check_tensor, computable, narrow, pad
 from paddle_tp.comm.collectives import replicated
 from paddle_tp.comm.groups import check_group
 from paddle_tp.ops.matmul import check_dtypes, widen

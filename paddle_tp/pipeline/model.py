@@ -11,7 +11,7 @@ from paddle import Tensor
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
 
 from paddle_tp._checks import integer
-from paddle_tp._paddle import hybrid_group
+from paddle_tp._paddle.groups import hybrid_group
 from paddle_tp.nn.vocabulary import Head, Table
 from paddle_tp.pipeline.stages import is_first_stage, is_last_stage
 

@@ -14,13 +14,14 @@ from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 
 from paddle_tp._checks import integer
-from paddle_tp._paddle import fleet_strategy, forget_pipeline_shapes, hybrid_group
-from paddle_tp._tensors import check_tensor, to_host
+from paddle_tp._paddle.groups import hybrid_group
+from paddle_tp._paddle.schedules import fleet_strategy, forget_pipeline_shapes
+from paddle_tp._paddle.tensors import check_tensor, to_host
 from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.groups import tensor_parallel_group, world_group
-from paddle_tp.head.counting import count_tokens
-from paddle_tp.head.options import Options
-from paddle_tp.head.targets import Targets
+from paddle_tp.head.api.counting import count_tokens
+from paddle_tp.head.inputs.options import Options
+from paddle_tp.head.inputs.targets import Targets
 from paddle_tp.nn.vocabulary import Head
 from paddle_tp.ops.embedding import check_ids
 from paddle_tp.pipeline.model import PipelineLM

@@ -4,8 +4,9 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_tp._paddle import Group, dtype_name, hybrid_group
-from paddle_tp._tensors import FLOATS, INTEGERS, check_tensor
+from paddle_tp._paddle.groups import Group, hybrid_group
+from paddle_tp._paddle.modes import dtype_name
+from paddle_tp._paddle.tensors import FLOATS, INTEGERS, check_tensor
 from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.groups import check_group

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-import reference
 import torch
 from heads import TOLERANCE, assert_close, cross_entropy, random_head, run
 
-from paddle_tp.head.objectives import CrossEntropy, Distillation, LogProbabilities
-from paddle_tp.head.sources import PairSource
+from paddle_tp.head.core.objectives import CrossEntropy, Distillation, LogProbabilities
+from paddle_tp.head.core.sources import PairSource
 from paddle_tp.kernels.cuda.backend import CudaBackend
 from paddle_tp.kernels.interface import Coefficients, Divergence, Extras, Logits, Transform
+from support import reference
 
 UPSTREAM = np.array([0.5, -1.0, 0.0, 2.0, 0.7])
 each_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE))

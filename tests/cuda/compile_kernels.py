@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 from triton.backends.nvidia.driver import include_dirs
 
-from paddle_tp.head import objectives, sources
-from paddle_tp.head.loop import ChunkLoop, Shard
+from paddle_tp.head.core import objectives, sources
+from paddle_tp.head.core.loop import ChunkLoop, Shard
 from paddle_tp.kernels.cuda import launch
 from paddle_tp.kernels.cuda.backend import CudaBackend
 from paddle_tp.kernels.cuda.device import Pointer, Stream

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-import reference
 import torch
 
-from paddle_tp.head.loop import ChunkLoop, Shard
-from paddle_tp.head.objectives import ClassWeight, CrossEntropy
-from paddle_tp.head.sources import LinearSource
+from paddle_tp.head.core.loop import ChunkLoop, Shard
+from paddle_tp.head.core.objectives import ClassWeight, CrossEntropy
+from paddle_tp.head.core.sources import LinearSource
 from paddle_tp.kernels.cuda.backend import CudaBackend
 from paddle_tp.kernels.interface import Transform
+from support import reference
 
 # Of the largest expected entry, as in tests/cases.py.
 TOLERANCE = {"float32": 2e-5, "float16": 2**-10, "bfloat16": 2**-7}

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle import dtype_name
+from paddle_tp._paddle.modes import dtype_name
 from paddle_tp.kernels.cpu import blas
 from paddle_tp.kernels.cpu.rows import RowKernel
 from paddle_tp.kernels.cpu.sparse import SparseGradient, sample_if_cheaper

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import paddle
 
-from paddle_tp._paddle import device_type
+from paddle_tp._paddle.modes import device_type
 from paddle_tp.kernels.cuda import probe
 
 if TYPE_CHECKING:

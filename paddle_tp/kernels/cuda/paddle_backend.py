@@ -4,7 +4,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle import dtype_name, fused_linear_param_grad_add
+from paddle_tp._paddle.gpu import fused_linear_param_grad_add
+from paddle_tp._paddle.modes import dtype_name
 from paddle_tp.kernels.cuda.backend import CudaBackend
 from paddle_tp.kernels.cuda.device import Pointer, Stream
 from paddle_tp.kernels.cuda.projection import Product

@@ -3,8 +3,8 @@
 import numpy as np
 import paddle
 
-from paddle_tp._paddle import device_type, without_amp
-from paddle_tp._tensors import to_host
+from paddle_tp._paddle.modes import device_type, without_amp
+from paddle_tp._paddle.tensors import to_host
 from paddle_tp.kernels.interface import (
     Array,
     Backend,

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 import numpy as np
 from paddle import Tensor
 
-from paddle_tp._autograd import needs_gradient
-from paddle_tp._paddle import dtype_name
-from paddle_tp._tensors import FLOATS, check_tensor
+from paddle_tp._paddle.autograd import needs_gradient
+from paddle_tp._paddle.modes import dtype_name
+from paddle_tp._paddle.tensors import FLOATS, check_tensor
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.grid import Grid, Layout, Splits, check_layout
 from paddle_tp.comm.groups import shard_sizes
 from paddle_tp.comm.placement import Placement
-from paddle_tp.head.graph import refuse_static_graph
+from paddle_tp.head.traced import refuse_static_graph
 
 
 class Blocks:

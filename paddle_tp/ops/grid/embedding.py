@@ -6,7 +6,7 @@ from paddle_tp.comm import collectives
 from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.groups import shard_range
 from paddle_tp.comm.placement import Placement
-from paddle_tp.head.graph import refuse_static_graph
+from paddle_tp.head.traced import refuse_static_graph
 from paddle_tp.ops.embedding import check_ids, partial_embedding
 
 

@@ -4,8 +4,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp import _checks
-from paddle_tp._paddle import dtype_name, entry_point, without_amp
-from paddle_tp._tensors import cast
+from paddle_tp._paddle.modes import dtype_name, entry_point, without_amp
+from paddle_tp._paddle.tensors import cast
 from paddle_tp.comm import collectives
 from paddle_tp.comm.grid import Layout
 from paddle_tp.ops.grid.blocks import on_grid

@@ -14,14 +14,14 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle import entry_point
+from paddle_tp._paddle.modes import entry_point
 from paddle_tp.comm import collectives
 from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.placement import Placement
-from paddle_tp.head import cross_entropy as head
-from paddle_tp.head import log_probs
-from paddle_tp.head.options import Options
-from paddle_tp.head.targets import Targets
+from paddle_tp.head.api import cross_entropy as head
+from paddle_tp.head.api import log_probs
+from paddle_tp.head.inputs.options import Options
+from paddle_tp.head.inputs.targets import Targets
 from paddle_tp.ops.grid.blocks import Blocks, on_grid
 
 _SETTLED_BY_THE_LAYOUT = ("group", "sequence_parallel")

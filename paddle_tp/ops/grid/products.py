@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from paddle import Tensor
 
 from paddle_tp import _checks
-from paddle_tp._autograd import Gradients, custom_gradient, needs_gradient
-from paddle_tp._paddle import entry_point
-from paddle_tp._tensors import cast, resized
+from paddle_tp._paddle.autograd import Gradients, custom_gradient, needs_gradient
+from paddle_tp._paddle.modes import entry_point
+from paddle_tp._paddle.tensors import cast, resized
 from paddle_tp.comm import transport
 from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.placement import Cut, Placement

@@ -8,12 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from launches import assert_every_rank_passes
 from paddleformers import trainer as library
 from paddleformers.nn.criterion import loss_utils
 from paddleformers.nn.criterion.interface import CriterionLayer
 from paddleformers.peft import LoRAConfig, LoRAModel
-from steps import (
+
+import paddle_tp as tp
+from paddle_tp.compat.patch.families import FAMILIES, FORMERS
+from support.steps import (
     HIDDEN,
     LENGTH,
     TRAINED,
@@ -30,9 +32,6 @@ from steps import (
     step,
     train,
 )
-
-import paddle_tp as tp
-from paddle_tp.compat.families import FAMILIES, FORMERS
 
 ROWS = {family.model.split(".")[2]: family for family in FAMILIES if family.library == FORMERS}
 COMMON = {
@@ -262,8 +261,3 @@ def test_three_steps_on_two_stages_match(folder, tmp_path):
     last = paddle.distributed.get_rank() == 1
     with patched(model), no_logits(model.run_function[-1]) if last else nullcontext():
         assert_same(train(trainer_of(model, tmp_path, **settings)), expected, TRAINED)
-
-
-@pytest.mark.parametrize("layout", ["2", "pipeline2"])
-def test_every_rank_passes(layout):
-    assert_every_rank_passes("formers", layout)

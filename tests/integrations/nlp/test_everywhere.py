@@ -10,7 +10,9 @@ import paddle
 import pytest
 from paddlenlp import trainer, transformers, trl
 from paddlenlp.transformers import dpo_criterion, kto_criterion, tensor_parallel_utils
-from steps import (
+
+import paddle_tp as tp
+from support.steps import (
     HIDDEN,
     LENGTH,
     TRAINED,
@@ -23,9 +25,7 @@ from steps import (
     step,
     train,
 )
-from tiny import VARIANTS, degree, generated, ignored, tiny
-
-import paddle_tp as tp
+from support.tiny import VARIANTS, degree, generated, ignored, tiny
 
 FOLDERS = "llama jamba qwen2 gpt gemma qwen qwen2_moe mistral mixtral deepseek_v2 chatglm_v2 bloom"
 PLACES = [

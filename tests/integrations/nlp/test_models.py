@@ -9,7 +9,10 @@ import pytest
 from paddlenlp import transformers
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from scipy.special import log_softmax
-from steps import (
+
+import paddle_tp as tp
+from paddle_tp.compat.patch import criteria
+from support.steps import (
     LENGTH,
     VOCAB,
     assert_patch_matches,
@@ -21,10 +24,7 @@ from steps import (
     randomise,
     step,
 )
-from tiny import VARIANTS, generated, ignored, tiny
-
-import paddle_tp as tp
-from paddle_tp.compat import criteria
+from support.tiny import VARIANTS, generated, ignored, tiny
 
 
 @pytest.mark.parametrize("return_dict", [False, True])

@@ -3,11 +3,12 @@
 import numpy as np
 import paddle
 import pytest
-from launches import LAYOUTS, assert_every_rank_passes
 from paddle.distributed import fleet
 from paddlenlp import trainer as library
 from scipy.special import log_softmax
-from steps import (
+
+import paddle_tp as tp
+from support.steps import (
     TRAINED,
     VOCAB,
     assert_patch_matches,
@@ -23,16 +24,9 @@ from steps import (
     train,
     weights,
 )
-from tiny import VARIANTS, degree, ignored, tiny
-
-import paddle_tp as tp
+from support.tiny import VARIANTS, degree, ignored, tiny
 
 PIPES = ["Llama", "Qwen2", "Qwen2Moe", "QWen", "Gemma", "GPT"]
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_rank_passes(layout):
-    assert_every_rank_passes("nlp", layout)
 
 
 @pytest.mark.on(2)

@@ -10,9 +10,10 @@ import numpy as np
 import paddle
 import pytest
 from scipy.special import logsumexp
-from steps import VOCAB, no_logits, patched, weights
-from tiny import tiny
 from tokenizers import Tokenizer, models, pre_tokenizers
+
+from support.steps import VOCAB, no_logits, patched, weights
+from support.tiny import tiny
 
 SCRIPTS = Path(__file__).parents[3] / "scripts"
 TEXT = "\n\n".join(topics[name] for name in ("objects", "execmodel", "exceptions"))

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from paddlenlp import trainer as library
-from steps import (
+
+from support.steps import (
     LENGTH,
     TRAINED,
     VOCAB,
@@ -14,7 +15,7 @@ from steps import (
     patched,
     train,
 )
-from tiny import ALWAYS_TIED, SETTINGS, ignored, tiny
+from support.tiny import ALWAYS_TIED, SETTINGS, ignored, tiny
 
 
 @pytest.mark.parametrize("family", SETTINGS)

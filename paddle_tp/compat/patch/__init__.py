@@ -1,0 +1,1 @@
+"""`patch`: the fused head inside a model that exists already."""

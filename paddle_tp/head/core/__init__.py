@@ -1,0 +1,1 @@
+"""The chunk loop, its sources of logits and its objectives. Nothing here imports a framework."""

@@ -1,0 +1,32 @@
+"""The layouts that tests run on. Each costs one launch, so add one only if none of these serves."""
+
+import math
+
+# The keywords of `paddle_tp.init`. "1" is the process that pytest runs in, without `init`.
+LAYOUTS = {
+    "2": {"tensor": 2},
+    "3": {"tensor": 3},
+    "4": {"tensor": 4},
+    "8": {"tensor": 8},
+    "9": {"tensor": 9},
+    "data2": {"data": 2},
+    "data2-tensor4": {"data": 2, "tensor": 4},
+    "pipeline2": {"pipeline": 2},
+    "pipeline4": {"pipeline": 4},
+    "tensor2-pipeline2": {"tensor": 2, "pipeline": 2},
+    "data2-pipeline2": {"data": 2, "pipeline": 2},
+    "data2-tensor2-pipeline2": {"data": 2, "tensor": 2, "pipeline": 2},
+}
+
+PIPELINES = [name for name in LAYOUTS if "pipeline" in name]
+
+
+def ranks_of(layout):
+    return math.prod(LAYOUTS[layout].values())
+
+
+def start(layout):
+    """What each rank of a launch does before its first test."""
+    import paddle_tp as tp
+
+    tp.init(**LAYOUTS[layout])
