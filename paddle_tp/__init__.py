@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "comm": ["init", "shard_range", "tensor_parallel_group"],
+    "comm.unchecked": ["unchecked"],
     "compat.fused_loss": ["FusedHeadAndCrossEntropy", "fused_head_and_loss_fn"],
     "compat.matmul": ["parallel_linear", "parallel_matmul"],
     "compat.patch.patching": ["Patch", "patch"],
@@ -47,12 +48,14 @@ __all__ = [
     "pipeline",
     "shard_range",
     "tensor_parallel_group",
+    "unchecked",
     "vocab_parallel_cross_entropy",
 ]
 
 if TYPE_CHECKING:
     from paddle_tp import comm, nn, ops, pipeline
     from paddle_tp.comm import init, shard_range, tensor_parallel_group
+    from paddle_tp.comm.unchecked import unchecked
     from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
     from paddle_tp.compat.matmul import parallel_linear, parallel_matmul
     from paddle_tp.compat.patch.patching import Patch, patch

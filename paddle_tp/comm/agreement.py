@@ -84,7 +84,7 @@ def share_objects(value: Any, group: Group | None) -> list[Any]:
 
 def _exchange(message: np.ndarray, group: Group) -> np.ndarray:
     with eager_mode():
-        return transport.start_stack(paddle.to_tensor(message), group)().numpy()
+        return transport.start_stack(paddle.to_tensor(message), group).wait().numpy()
 
 
 def checksum(data: bytes) -> int:

@@ -40,7 +40,7 @@ def copy(x: Tensor, group: Group | None) -> Tensor:
     if (group := check_group(group)) is None or not needs_gradient(x):
         return x
     if is_gloo(group) or in_static_graph() or 0 in x.shape:
-        return _pair(x, lambda x: x, lambda g: transport.start_all_reduce(g, group)())
+        return _pair(x, lambda x: x, lambda g: transport.start_all_reduce(g, group).wait())
 
     def own_gradient(gradient: Tensor) -> Tensor:
         # `_c_identity` reduces its gradient in place, and other consumers may share that tensor.
@@ -61,7 +61,7 @@ def all_reduce(x: Tensor, group: Group | None) -> Tensor:
     check_tensor("x", x, _DTYPES)
     if (group := check_group(group)) is None:
         return x
-    return _pair(x, lambda x: transport.start_all_reduce(x, group)(), lambda g: g)
+    return _pair(x, lambda x: transport.start_all_reduce(x, group).wait(), lambda g: g)
 
 
 @entry_point
@@ -138,7 +138,7 @@ def replicated(parameter: Tensor, groups: Sequence[Group | None], dtype: str) ->
     def backward(gradient: Tensor) -> list[Tensor]:
         gradient = cast(gradient, "float64" if dtype == "float64" else "float32")
         for group in peers:
-            gradient = transport.start_all_reduce(gradient, group)()
+            gradient = transport.start_all_reduce(gradient, group).wait()
         return [gradient]
 
     return custom_gradient(lambda x: cast(x, dtype), backward, [parameter])
@@ -164,7 +164,9 @@ def sizes_of_parts(
         agreement.tell(x.shape[axis])
     parts = [size for (size,) in agreement.told]
     if min(parts) < 0:
-        return axis, transport.start_stack(paddle.full([], shape_of(x)[axis], "int64"), group)()
+        return axis, transport.start_stack(
+            paddle.full([], shape_of(x)[axis], "int64"), group
+        ).wait()
     return axis, parts
 
 
@@ -193,11 +195,11 @@ def _along(
 
 
 def _gather(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Tensor:
-    return transport.start_all_gather(x, group, axis, sizes)()
+    return transport.start_all_gather(x, group, axis, sizes).wait()
 
 
 def _scatter_sum(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Tensor:
-    return transport.start_reduce_scatter(x, group, axis, sizes)()
+    return transport.start_reduce_scatter(x, group, axis, sizes).wait()
 
 
 def _check_axis(x: Tensor, axis: int) -> int:

@@ -61,5 +61,5 @@ class Placement:
     def join(self, block: Tensor) -> Tensor:
         """The dense tensor, on every rank. One all-gather for each cut."""
         for cut in reversed(self.cuts):
-            block = transport.start_all_gather(block, cut.group, cut.axis, cut.sizes)()
+            block = transport.start_all_gather(block, cut.group, cut.axis, cut.sizes).wait()
         return block

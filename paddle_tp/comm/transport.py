@@ -27,24 +27,23 @@ from paddle_tp._paddle.tensors import (
     pad,
     resized,
 )
+from paddle_tp._pending import Pending, ready
 from paddle_tp.comm import traffic
 from paddle_tp.comm.groups import is_gloo, span
 
-# Calling it waits for a collective that has been started, and gives its result.
-Pending = Callable[[], Tensor]
 # Each rank's size along an axis. Where a static graph does not know them, they are a tensor.
 Sizes: TypeAlias = Any
 
 
-def start_all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Pending:
+def start_all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Pending[Tensor]:
     """The sum over ranks. `overwrite` allows it to reuse the memory of `x`."""
     if 0 in x.shape:
-        return lambda: paddle.zeros(x.shape, x.dtype)
+        return Pending(lambda: paddle.zeros(x.shape, x.dtype))
     dtype = dtype_name(x)
     total = contiguous(cast(x, "float32") if dtype in HALVES and is_gloo(group) else x)
     if in_static_graph():
         total = graph_all_reduce(_in_turn(total), _for_graph(group))
-        return lambda: cast(total, dtype)
+        return Pending(lambda: cast(total, dtype))
     if dtype_name(total) == dtype and not overwrite:
         total = total.clone()
     note("all_reduce", total, group)
@@ -52,42 +51,44 @@ def start_all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Pen
     return _after(task, lambda: cast(total, dtype))
 
 
-def start_stack(x: Tensor, group: Group) -> Pending:
+def start_stack(x: Tensor, group: Group) -> Pending[Tensor]:
     """Every rank's `x`, which must have one shape, along a new first axis."""
     if in_static_graph():
         stacked = graph_all_gather(_in_turn(x.unsqueeze(0)), _for_graph(group))
-        return lambda: stacked
+        return ready(stacked)
     stacked = paddle.empty([group.nranks, *x.shape], x.dtype)
     if 0 in x.shape:
-        return lambda: stacked
+        return ready(stacked)
     part = contiguous(x.unsqueeze(0))
     note("all_gather", x, group)
     task = dist.stream.all_gather(stacked, part, group=group, sync_op=False)
     return _after(task, lambda: stacked, part)
 
 
-def start_all_gather(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Pending:
+def start_all_gather(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Pending[Tensor]:
     """The ranks' parts, of the given sizes along `axis`, joined along it."""
     largest = paddle.max(sizes) if is_tensor(sizes) else max(sizes)
     part = pad(x, axis, largest)
     if 0 in part.shape:
-        return lambda: paddle.zeros(resized(x.shape, axis, sum(sizes)), x.dtype)
+        return Pending(lambda: paddle.zeros(resized(x.shape, axis, sum(sizes)), x.dtype))
     if axis == len(x.shape) - 1 > 0 and not is_gloo(group) and not in_static_graph():
         note("all_gather", part, group)
         joined = c_concat(contiguous(part), group)
-        return lambda: _drop_padding(joined, axis, sizes)
+        return Pending(lambda: _drop_padding(joined, axis, sizes))
     stacked = start_stack(part, group)
     if axis == 0:
-        return lambda: _drop_padding(stacked().flatten(0, 1), axis, sizes)
+        return Pending(lambda: _drop_padding(stacked.wait().flatten(0, 1), axis, sizes))
     order = [*range(1, axis + 1), 0, *range(axis + 1, len(x.shape) + 1)]
-    return lambda: _drop_padding(stacked().transpose(order).flatten(axis, axis + 1), axis, sizes)
+    return Pending(
+        lambda: _drop_padding(stacked.wait().transpose(order).flatten(axis, axis + 1), axis, sizes)
+    )
 
 
-def start_reduce_scatter(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Pending:
+def start_reduce_scatter(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Pending[Tensor]:
     """This rank's part, along `axis`, of the sum over ranks."""
     if in_static_graph() or 0 in x.shape:
         whole = start_all_reduce(x, group)
-        return lambda: own_part(whole(), group, axis, sizes)
+        return Pending(lambda: own_part(whole.wait(), group, axis, sizes))
     # The calls below split axis 0 into equal parts.
     largest = max(sizes)
     if axis == 0 and min(sizes) == largest:
@@ -110,7 +111,7 @@ def start_reduce_scatter(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Pe
         group.process_group.scatter_tensor(result, parts, source, True)
         term = computable(result)
         total = term.clone() if total is None else total.add_(term)
-    return lambda: own(cast(total, dtype_name(x)))
+    return Pending(lambda: own(cast(total, dtype_name(x))))
 
 
 def broadcast(
@@ -160,12 +161,12 @@ def _drop_padding(joined: Tensor, axis: int, sizes: Sizes) -> Tensor:
     return join(parts, axis)
 
 
-def _after(task: core.task, result: Pending, *in_flight: Tensor) -> Pending:
+def _after(task: core.task, result: Callable[[], Tensor], *in_flight: Tensor) -> Pending[Tensor]:
     def wait(_held: Sequence[Tensor] = in_flight) -> Tensor:
         task.wait()
         return result()
 
-    return wait
+    return Pending(wait)
 
 
 def _in_turn(x: Tensor) -> Tensor:

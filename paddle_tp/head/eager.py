@@ -58,7 +58,7 @@ def open_source(
         count = len(operand.tensors)
         tensors: list[Tensor] = [x if x is None else x.detach() for x in inputs[:count]]
         if plan.slices:
-            tensors[0] = transport.start_all_gather(tensors[0], plan.group, 0, plan.slices)()
+            tensors[0] = transport.start_all_gather(tensors[0], plan.group, 0, plan.slices).wait()
         sources.append(operand.source(plan.backend, tensors, wanted[:count], plan.shard.width))
         inputs, wanted = inputs[count:], wanted[count:]
     return sources[0] if len(sources) == 1 else PairSource(*sources)
@@ -103,9 +103,9 @@ class _Call:
             shape = list(self.inputs[0].shape)
             if plan.slices:
                 first = first.reshape([sum(plan.slices), *shape[1:]])
-                first = transport.start_reduce_scatter(first, plan.group, 0, plan.slices)()
+                first = transport.start_reduce_scatter(first, plan.group, 0, plan.slices).wait()
             elif plan.group is not None and self.linear:
-                first = transport.start_all_reduce(first, plan.group, overwrite=True)()
+                first = transport.start_all_reduce(first, plan.group, overwrite=True).wait()
             gradients[0] = first.reshape(shape)
         return gradients + [None] * (len(self.inputs) - len(gradients))
 

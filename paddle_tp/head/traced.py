@@ -113,7 +113,7 @@ class TracedHead:
         """The whole vocabulary's statistics, from those of this rank's slices."""
         local = statistics.merge(paddle, paddle.stack(parts), extras)
         packed = statistics.pack(paddle, local)
-        return statistics.start_merge(paddle, self.plan.shard, packed, extras)()
+        return statistics.start_merge(paddle, self.plan.shard, packed, extras).wait()
 
 
 class TracedTokens(TracedHead):

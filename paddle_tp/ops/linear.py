@@ -14,6 +14,7 @@ from paddle_tp._paddle.autograd import Gradients, custom_gradient, needs_gradien
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import dtype_name, entry_point, is_tensor, without_amp
 from paddle_tp._paddle.tensors import cast, computable
+from paddle_tp._pending import Pending, ready
 from paddle_tp.comm import collectives, transport
 from paddle_tp.comm.groups import check_group
 from paddle_tp.ops.matmul import (
@@ -57,11 +58,11 @@ def column_parallel_linear(
         slices = collectives.sizes_of_parts(x, group, 0, sizes)[1]
     wanted = [needs_gradient(tensor) for tensor in (x, weight, bias)]
 
-    def whole(x: Tensor, slices: transport.Sizes) -> transport.Pending:
-        return (lambda: x) if slices is None else transport.start_all_gather(x, group, 0, slices)
+    def whole(x: Tensor, slices: transport.Sizes) -> Pending[Tensor]:
+        return ready(x) if slices is None else transport.start_all_gather(x, group, 0, slices)
 
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None, _: Tensor | None) -> Tensor:
-        return linear(whole(x, slices)(), weight, bias, transpose_y)
+        return linear(whole(x, slices).wait(), weight, bias, transpose_y)
 
     def backward(dy: Tensor, x: Tensor, weight: Tensor, _: Tensor, traced: Tensor) -> Gradients:
         parts = slices if traced is None else traced
@@ -74,10 +75,10 @@ def column_parallel_linear(
             else:
                 summing = transport.start_reduce_scatter(share, group, 0, parts)
         if gathering is not None:
-            x = gathering()
+            x = gathering.wait()
             of_weight = token_product(dy, x) if transpose_y else token_product(x, dy)
         of_bias = token_sum(dy) if wanted[2] else None
-        return [summing and summing(), of_weight, of_bias, None]
+        return [summing and summing.wait(), of_weight, of_bias, None]
 
     inputs = [x, weight, bias, slices if is_tensor(slices) else None]
     y = custom_gradient(forward, backward, inputs, save_inputs=True)

@@ -42,7 +42,7 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float | Non
             total += cast(accurate_sum(rows.sum(1), 0), "float32")
     for group in (tensor_group, hybrid and check_group(hybrid.get_pipe_parallel_group())):
         if group:
-            total = transport.start_all_reduce(total, group)()
+            total = transport.start_all_reduce(total, group).wait()
     norm = total.sqrt().reshape([])
     if max_norm is not None:
         scale = max_norm / norm.clip(min=max_norm)

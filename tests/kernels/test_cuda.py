@@ -14,6 +14,7 @@ import paddle
 import pytest
 
 import paddle_tp as tp
+from paddle_tp._pending import Pending
 from paddle_tp.comm import transport
 from paddle_tp.head.core.loop import ChunkLoop
 from paddle_tp.kernels import select
@@ -150,7 +151,7 @@ def test_an_exchange_is_in_flight_during_the_previous_chunks_matmuls(backend, gr
     def start(x, group):
         log.append("start")
         pending = start_stack(x, group)
-        return lambda: log.append("wait") or pending()
+        return Pending(lambda: log.append("wait") or pending.wait())
 
     monkeypatch.setattr(transport, "start_stack", start)
     monkeypatch.setattr(PaddleDevice, "accumulate", lambda *a: log.append("dW") or accumulate(*a))

@@ -78,7 +78,7 @@ def _cross_entropy(
             f"ignore_index ({ignore_index}) for tokens that should not count."
         )
     z = computable(logits)
-    z = z - transport.start_stack(z.detach().max(-1, keepdim=True), group)().max(0)
+    z = z - transport.start_stack(z.detach().max(-1, keepdim=True), group).wait().max(0)
     local = label - group.rank * width
     picked = paddle.take_along_axis(z, local.clip(0, width - 1), -1, broadcast=False)
     picked = paddle.where((local >= 0) & (local < width), picked, paddle.zeros_like(picked))
@@ -112,6 +112,8 @@ def _reduce_scatter_tensor(
         raise NotImplementedError(f"On CPU ranks reduce_scatter can only sum, got {op}.")
     ranks = process_group.size()
     group = Group(process_group.rank(), -1, list(range(ranks)), process_group)
-    part = transport.start_reduce_scatter(x.detach(), group, 0, [x.shape[0] // ranks] * ranks)()
+    part = transport.start_reduce_scatter(
+        x.detach(), group, 0, [x.shape[0] // ranks] * ranks
+    ).wait()
     out.copy_(part, False)
     return _Done()

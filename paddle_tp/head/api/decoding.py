@@ -1,6 +1,6 @@
 """Top-k and sampling from a sharded head, without gathering its vocabulary."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import paddle
@@ -14,6 +14,7 @@ from paddle_tp._paddle.modes import (
     without_amp,
 )
 from paddle_tp._paddle.tensors import join, shape_of
+from paddle_tp._pending import Pending
 from paddle_tp.comm.groups import GroupArgument
 from paddle_tp.head import eager
 from paddle_tp.head.api import selection
@@ -134,7 +135,7 @@ class _Decoder:
         backend, shard = self.backend, self.plan.shard
         no_labels = backend.upload(np.full(span.stop - span.start, -1))
         packed = statistics.measure(backend, shard, logits, no_labels, None, Extras())
-        row = statistics.start_merge(backend.xp, shard, packed, Extras())()
+        row = statistics.start_merge(backend.xp, shard, packed, Extras()).wait()
         return backend.to_tensor(row.max), backend.to_tensor(row.sum).log()
 
     def scores(self, logits: Logits | None) -> Tensor | None:
@@ -159,17 +160,17 @@ class _TopK(_Decoder):
         super().__init__(plan)
         self.size = 2 * k
 
-    def score(self, logits: Logits | None, span: slice) -> Callable[[], Sequence[Array]]:
+    def score(self, logits: Logits | None, span: slice) -> Pending[Sequence[Array]]:
         top, log_sum = self.normaliser(logits, span)
         best = self.best(logits, span, self.size // 2)
         table = paddle.concat([_log_probs(best[0], top, log_sum), best[1]], 1)
-        return lambda: list(self.backend.from_tensor(table.t().contiguous()))
+        return Pending(lambda: list(self.backend.from_tensor(table.t().contiguous())))
 
 
 class _Sample(_Decoder):
     size = 1
 
-    def score(self, logits: Logits | None, span: slice) -> Callable[[], Sequence[Array]]:
+    def score(self, logits: Logits | None, span: slice) -> Pending[Sequence[Array]]:
         plan, options = self.plan, self.plan.options
         top, log_sum = self.normaliser(logits, span)
         if (broken := np.flatnonzero(~np.isfinite((top + log_sum).numpy()))).size:
@@ -190,7 +191,7 @@ class _Sample(_Decoder):
             best = self.best(logits, span, options.top_k)
             places = selection.draw(best[0], top, 0, None, options.top_p, uniforms)
             ids = best[1].numpy()[np.arange(len(places)), places.astype(np.int64)]
-        return lambda: [self.backend.upload(ids)]
+        return Pending(lambda: [self.backend.upload(ids)])
 
 
 def _check_count(name: str, k: int, plan: Plan) -> int:

@@ -42,7 +42,7 @@ def best_of_candidates(candidates: Tensor, k: int) -> Tensor:
 def best_of_ranks(own: Tensor, group: Group | None, widths: Sequence[int], k: int) -> Tensor:
     """One all-gather of 2 k numbers a token."""
     if group is not None:
-        own = transport.start_all_gather(own, group, 2, [min(k, width) for width in widths])()
+        own = transport.start_all_gather(own, group, 2, [min(k, width) for width in widths]).wait()
     return best_of_candidates(own, k)
 
 
@@ -118,5 +118,5 @@ def _share(values: np.ndarray, group: Group | None) -> np.ndarray:
     values = np.ascontiguousarray(values, np.float64)
     if group is None:
         return values[None]
-    bits = transport.start_stack(paddle.to_tensor(values.view(np.int64)), group)()
+    bits = transport.start_stack(paddle.to_tensor(values.view(np.int64)), group).wait()
     return bits.numpy().view(np.float64)

@@ -11,14 +11,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from paddle_tp._pending import Pending
 from paddle_tp.kernels.interface import Array, Backend
 
-# Starts gathering every rank's array along a new first axis. Call the result to wait for it.
-Exchange = Callable[[Array], Callable[[], Array]]
+# Starts gathering every rank's array along a new first axis.
+Exchange = Callable[[Array], Pending[Array]]
 
 
-def no_exchange(array: Array) -> Callable[[], Array]:
-    return lambda: array[None]
+def no_exchange(array: Array) -> Pending[Array]:
+    return Pending(lambda: array[None])
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Objective(Protocol):
     # Rows of per-token results: the caller's outputs first, then what `gradient` needs.
     size: int
 
-    def score(self, logits: Any, span: slice) -> Callable[[], Sequence[Array]]:
-        """Start on a chunk. Call the result to wait for other ranks and get its `size` rows."""
+    def score(self, logits: Any, span: slice) -> Pending[Sequence[Array]]:
+        """Start on a chunk. The result, once other ranks have answered, is its `size` rows."""
 
 
 class Differentiable(Objective, Protocol):
@@ -65,7 +66,7 @@ class ChunkLoop:
         with np.errstate(all="ignore"):
             for span in self._spans():
                 pending = objective.score(source.logits(self.rows[span]), span)
-                results[:, span] = self.backend.xp.stack(pending())
+                results[:, span] = self.backend.xp.stack(pending.wait())
         return results
 
     def evaluate_with_gradients(
@@ -80,7 +81,7 @@ class ChunkLoop:
                 pending = objective.score(logits, span)
                 if ready:  # the previous chunk's matmuls hide this one's exchange
                     source.backpropagate(*ready.pop())
-                results[:, span] = scored = self.backend.xp.stack(pending())
+                results[:, span] = scored = self.backend.xp.stack(pending.wait())
                 if logits is not None:
                     rows = self.rows[span]
                     ready.append(

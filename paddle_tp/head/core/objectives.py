@@ -5,11 +5,12 @@ their float32 sum would lose five digits of p when scores are near 200.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from paddle_tp._pending import Pending
 from paddle_tp.head.core import statistics
 from paddle_tp.head.core.loop import Shard
 from paddle_tp.kernels.interface import (
@@ -69,12 +70,12 @@ class LabelObjective(ABC):
     def column_weight(self) -> Array | None:
         return self.class_weight.of_shard if self.class_weight else None
 
-    def score(self, logits: Logits | None, span: slice) -> Callable[[], Sequence[Array]]:
+    def score(self, logits: Logits | None, span: slice) -> Pending[Sequence[Array]]:
         packed = statistics.measure(
             self.backend, self.shard, logits, self.labels[span], self.column_weight, self.extras
         )
         pending = statistics.start_merge(self.backend.xp, self.shard, packed, self.extras)
-        return lambda: self.results(pending(), span)
+        return Pending(lambda: self.results(pending.wait(), span))
 
     def gradient(self, logits: Logits, span: slice, results: Array, upstream: Array) -> Array:
         columns = self.labels[span] - self.shard.start
@@ -172,9 +173,7 @@ class Distillation:
     kind: Divergence
     size = 6  # loss, KL(p || r), then m and log S of the student and of the teacher
 
-    def score(
-        self, logits: tuple[Logits, Logits] | None, span: slice
-    ) -> Callable[[], Sequence[Array]]:
+    def score(self, logits: tuple[Logits, Logits] | None, span: slice) -> Pending[Sequence[Array]]:
         backend, xp, extras = self.backend, self.backend.xp, Extras()
         parts = [
             statistics.measure(backend, self.shard, head, self.labels[span], None, extras)
@@ -183,7 +182,7 @@ class Distillation:
         pending = self.shard.exchange(xp.stack(parts))
 
         def finish() -> list[Array]:
-            gathered = pending()
+            gathered = pending.wait()
             rows = [statistics.merge(xp, gathered[:, head], extras) for head in range(2)]
             normalisers = [value for row in rows for value in (row.max, xp.log(row.sum))]
             terms = (
@@ -191,11 +190,11 @@ class Distillation:
                 if logits is None
                 else list(backend.divergence(*_distributions(logits, normalisers), self.kind))
             )
-            sums = xp.sum(self.shard.exchange(xp.stack(terms))(), 0)
+            sums = xp.sum(self.shard.exchange(xp.stack(terms)).wait(), 0)
             loss = sums[0] * self.kind.share + sums[1] * (1 - self.kind.share)
             return [loss, sums[1], *normalisers]
 
-        return finish
+        return Pending(finish)
 
     def gradient(
         self, logits: tuple[Logits, Logits], span: slice, results: Array, upstream: Array

@@ -1,9 +1,9 @@
 """Row statistics of parts of the vocabulary, and how they add up. Imports no framework."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
+from paddle_tp._pending import Pending
 from paddle_tp.head.core.loop import Shard
 from paddle_tp.kernels.interface import Array, Backend, Extras, Logits, Statistics
 
@@ -58,7 +58,7 @@ def merge(xp: Any, parts: Array, extras: Extras) -> Statistics:
     )
 
 
-def start_merge(xp: Any, shard: Shard, packed: Array, extras: Extras) -> Callable[[], Statistics]:
+def start_merge(xp: Any, shard: Shard, packed: Array, extras: Extras) -> Pending[Statistics]:
     """One exchange of O(C) numbers a rank."""
     pending = shard.exchange(packed)
-    return lambda: merge(xp, pending(), extras)
+    return Pending(lambda: merge(xp, pending.wait(), extras))

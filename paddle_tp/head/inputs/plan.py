@@ -4,7 +4,7 @@ One small exchange tells each rank where its shard starts, and proves that all w
 labels and options. Every later check reads only what is shared, so it too fails on all or none.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from paddle_tp._paddle.autograd import needs_gradient
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import device_type, dtype_name, in_static_graph
 from paddle_tp._paddle.tensors import to_host
+from paddle_tp._pending import Pending
 from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import Agreement, checksum
 from paddle_tp.comm.groups import GroupArgument, resolve_group
@@ -225,8 +226,8 @@ def _exchange(backend: PaddleBackend, group: Group | None) -> Exchange:
     if group is None:
         return no_exchange
 
-    def exchange(array: Array) -> Callable[[], Array]:
+    def exchange(array: Array) -> Pending[Array]:
         pending = transport.start_stack(backend.to_tensor(array), group)
-        return lambda: backend.from_tensor(pending())
+        return Pending(lambda: backend.from_tensor(pending.wait()))
 
     return exchange

@@ -8,6 +8,7 @@ from paddle_tp import _checks
 from paddle_tp._paddle.autograd import Gradients, custom_gradient, needs_gradient
 from paddle_tp._paddle.modes import entry_point
 from paddle_tp._paddle.tensors import cast, resized
+from paddle_tp._pending import Pending, ready
 from paddle_tp.comm import transport
 from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.placement import Cut, Placement
@@ -142,7 +143,7 @@ class _Cube(_Steps):
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         left, right = self._gather(x, "x"), self._gather(weight, "weight")
-        return self._scatter(cast(local.product(left(), right()), self.dtype), "y")()
+        return self._scatter(cast(local.product(left.wait(), right.wait()), self.dtype), "y").wait()
 
     def backward(
         self, x: Tensor | None, weight: Tensor | None, dy: Tensor, wanted: tuple[bool, bool]
@@ -150,10 +151,10 @@ class _Cube(_Steps):
         gathering = self._gather(dy, "y")
         right = self._gather(weight, "weight") if wanted[0] else None
         left = self._gather(x, "x") if wanted[1] else None
-        dy = gathering()
-        of_x = right and self._scatter(local.product(dy, right(), transpose_b=True), "x")
-        of_weight = left and self._scatter(local.token_product(left(), dy), "weight")
-        return [of_x and of_x(), of_weight and of_weight()]
+        dy = gathering.wait()
+        of_x = right and self._scatter(local.product(dy, right.wait(), transpose_b=True), "x")
+        of_weight = left and self._scatter(local.token_product(left.wait(), dy), "weight")
+        return [of_x and of_x.wait(), of_weight and of_weight.wait()]
 
     def _last_cut(self, operand: str) -> Cut | None:
         w, i = self.layout.tokens
@@ -161,13 +162,13 @@ class _Cube(_Steps):
             getattr(self, operand), {"x": i, "weight": w, "y": self.layout.features}[operand]
         )
 
-    def _gather(self, block: Tensor, operand: str) -> transport.Pending:
+    def _gather(self, block: Tensor, operand: str) -> Pending[Tensor]:
         block = cast(block, self.dtype)
         if (cut := self._last_cut(operand)) is None:
-            return lambda: block
+            return ready(block)
         return transport.start_all_gather(block, cut.group, cut.axis, cut.sizes)
 
-    def _scatter(self, term: Tensor, operand: str) -> transport.Pending:
+    def _scatter(self, term: Tensor, operand: str) -> Pending[Tensor]:
         if (cut := self._last_cut(operand)) is None:
-            return lambda: term
+            return ready(term)
         return transport.start_reduce_scatter(term, cut.group, cut.axis, cut.sizes)

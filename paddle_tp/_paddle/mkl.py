@@ -1,0 +1,21 @@
+"""The speed of the MKL that Paddle ships. This module does not import Paddle."""
+
+import os
+from pathlib import Path
+
+VARIABLE = "MKL_DEBUG_CPU_TYPE"
+
+
+def is_amd_with_avx2() -> bool:
+    info = Path("/proc/cpuinfo")
+    words = info.read_text().split("\n\n")[0].split() if info.exists() else []
+    return "AuthenticAMD" in words and "avx2" in words
+
+
+def use_full_speed() -> None:
+    """That MKL takes a path three times slower on AMD processors, unless it is told to use AVX2.
+
+    It reads the variable at the first matmul. A value that the user has set stays.
+    """
+    if is_amd_with_avx2():
+        os.environ.setdefault(VARIABLE, "5")
