@@ -6,8 +6,10 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from paddle_tp import __version__
+from paddle_tp._paddle.mkl import use_full_speed
 from paddle_tp._requirements import PaddleMissingError, require_paddle
 from paddle_tp._tools.launch import CommandError
 
@@ -16,6 +18,35 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, got {text!r}")
     return int(text)
+
+
+def eval_logits(text: str) -> bool | str:
+    choices: dict[str, bool | str] = {"true": True, "false": False, "ids": "ids"}
+    if text.lower() not in choices:
+        raise argparse.ArgumentTypeError(f"must be true, false or ids, got {text!r}")
+    return choices[text.lower()]
+
+
+def probability(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be above 0 and below 1, got {text!r}")
+    return float(text)
+
+
+class CommandLine(argparse.Action):
+    """Stores the words of another program's command line, which may follow a `--`."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        words = values[1:] if values[:1] == ["--"] else values
+        if not words:
+            parser.error("a command to run is required")
+        setattr(namespace, self.dest, words)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -54,16 +85,42 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--dtype", choices=dtypes, default="float32")
     for each in (demo, bench):
         each.add_argument("--json", action="store_true", help="end with one line of JSON")
+
+    run = command("run", "run a training command with the head of every Trainer's model fused")
+    run.usage = "%(prog)s [--eval-logits true|false|ids] [--sparse-grad P] [--metrics] COMMAND..."
+    run.add_argument(
+        "--eval-logits",
+        type=eval_logits,
+        default=True,
+        metavar="true|false|ids",
+        help="what evaluation gets: the logits, nothing, or the most likely ids (true)",
+    )
+    run.add_argument(
+        "--sparse-grad",
+        type=probability,
+        metavar="P",
+        help="sample the gradient of probabilities below P (off)",
+    )
+    run.add_argument("--metrics", action="store_true", help="log token accuracy and entropy")
+    run.add_argument(
+        "argv",
+        nargs=argparse.REMAINDER,
+        action=CommandLine,
+        metavar="COMMAND...",
+        help="the program and its own arguments",
+    )
     return main
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
-    warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, and of no concern here
-    # Unwind on a polite kill too, so that the ranks are stopped.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    use_full_speed()
     try:
-        require_paddle()
+        if arguments.command != "run":  # which leaves Paddle and signals to the user's program
+            warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, of no concern here
+            # Unwind on a polite kill too, so that the ranks are stopped.
+            signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+            require_paddle()
         return importlib.import_module(f"paddle_tp.cli.{arguments.command}").run(arguments)
     except (CommandError, PaddleMissingError) as error:
         print(f"paddle-tp: {error}", file=sys.stderr)
