@@ -29,6 +29,11 @@ def check_tensor(name: str, value: Any, dtypes: Sequence[str], ndim: int | None 
         raise ValueError(f"{name} holds no data: it is lazily initialised, or was released.")
 
 
+def sum_dtype(dtype: str) -> str:
+    """The dtype in which values of `dtype` are added up: float32, or float64 for float64."""
+    return "float64" if dtype == "float64" else "float32"
+
+
 def cast(x: Tensor, dtype: str) -> Tensor:
     return x if dtype_name(x) == dtype else x.astype(dtype)
 

@@ -19,7 +19,7 @@ from paddle_tp import _checks
 from paddle_tp._paddle.autograd import custom_gradient, needs_gradient, refuse_second_backward
 from paddle_tp._paddle.groups import Group, c_identity
 from paddle_tp._paddle.modes import dtype_name, entry_point, in_static_graph, is_tensor
-from paddle_tp._paddle.tensors import FLOATS, cast, check_tensor, shape_of
+from paddle_tp._paddle.tensors import FLOATS, cast, check_tensor, shape_of, sum_dtype
 from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.groups import check_group, is_gloo, shard_sizes
@@ -136,7 +136,7 @@ def replicated(parameter: Tensor, groups: Sequence[Group | None], dtype: str) ->
         return parameter
 
     def backward(gradient: Tensor) -> list[Tensor]:
-        gradient = cast(gradient, "float64" if dtype == "float64" else "float32")
+        gradient = cast(gradient, sum_dtype(dtype))
         for group in peers:
             gradient = transport.start_all_reduce(gradient, group).wait()
         return [gradient]
