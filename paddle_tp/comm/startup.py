@@ -7,29 +7,55 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from paddle_tp import _checks
+from paddle_tp._paddle import mkl
 from paddle_tp._paddle.groups import default_group, hybrid_group, provide_device_id
 from paddle_tp._paddle.modes import device_type
+from paddle_tp._paddle.timeouts import set_group_timeout
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.gloo import mailboxes, repairs
 from paddle_tp.comm.groups import is_gloo
 
+_MAX_TIMEOUT = 1_000_000  # seconds; in milliseconds it still fits 32 bits
 
-def init(*, tensor: int = 1, pipeline: int = 1, data: int | None = None) -> Any:
+
+def init(
+    *,
+    tensor: int = 1,
+    pipeline: int = 1,
+    data: int | None = None,
+    sharding: int = 1,
+    strict: bool = False,
+    timeout: float | None = None,
+) -> Any:
     """Start fleet with these degrees of parallelism, and return its HybridCommunicateGroup.
 
-    `data` defaults to the ranks that are left over. On CPU ranks this first repairs Paddle's
-    gloo support; on other devices it changes nothing in Paddle. A second call with the same
-    degrees returns the same group. Above tensor degree 1 fleet reseeds Paddle, on all ranks
-    alike, with a number drawn from the first rank's generator.
+    On CPU ranks this first repairs Paddle's gloo support. A second call with the same degrees
+    returns the same group. Above tensor degree 1 fleet reseeds Paddle, on all ranks alike, with a
+    number drawn from the first rank's generator.
+
+    Args:
+        tensor: the ranks that share each layer's weights.
+        pipeline: the number of pipeline stages.
+        data: the number of data-parallel replicas. The default takes the ranks that are left.
+        sharding: a further factor of data-parallel replicas, among which
+            `fleet.distributed_optimizer` divides the optimizer's state (ZeRO stage 1).
+        strict: make CPU ranks behave as NCCL ranks do. It has no effect on a GPU.
+        timeout: the seconds for which a collective waits for the other ranks. The default is
+            Paddle's for NCCL: 30 minutes, unless `PADDLE_PG_TIMEOUT` is set.
     """
-    degrees = _degrees(tensor, pipeline, data, dist.get_world_size())
+    degrees = _degrees(tensor, pipeline, data, sharding, dist.get_world_size())
+    strict = _checks.flag("strict", strict)
+    if timeout is not None:
+        timeout = _checks.number("timeout", timeout, 0, _MAX_TIMEOUT, exclusive=True)
     if not paddle.in_dynamic_mode():
         raise RuntimeError("Call paddle_tp.init before paddle.enable_static().")
+    mkl.use_full_speed()
     if (running := hybrid_group()) is not None:
         current = {
             "mp_degree": running.get_model_parallel_world_size(),
             "pp_degree": running.get_pipe_parallel_world_size(),
             "dp_degree": running.get_data_parallel_world_size(),
+            "sharding_degree": running.get_sharding_parallel_world_size(),
         }
         if current != degrees:
             raise ValueError(f"Fleet already runs with {current}, and cannot change to {degrees}.")
@@ -37,6 +63,8 @@ def init(*, tensor: int = 1, pipeline: int = 1, data: int | None = None) -> Any:
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = degrees
     on_gloo = False
+    if timeout is not None:
+        set_group_timeout(timeout)
     if dist.get_world_size() > 1:
         if device_type() == "cpu":
             repairs.avoid_libuv()
@@ -55,21 +83,29 @@ def init(*, tensor: int = 1, pipeline: int = 1, data: int | None = None) -> Any:
 
 def _shared_seed() -> int:
     """Left to itself, fleet gives each rank a seed of its own, and replicas drift apart."""
-    with Agreement(default_group()) as agreement:
+    with Agreement(default_group(), "init") as agreement:
         agreement.tell(int(paddle.randint(1, 2**30, [1]).item()))
     return agreement.told[0][0]
 
 
-def _degrees(tensor: int, pipeline: int, data: int | None, ranks: int) -> dict[str, int]:
+def _degrees(
+    tensor: int, pipeline: int, data: int | None, sharding: int, ranks: int
+) -> dict[str, int]:
     tensor = _checks.integer("tensor", tensor, minimum=1)
     pipeline = _checks.integer("pipeline", pipeline, minimum=1)
+    sharding = _checks.integer("sharding", sharding, minimum=1)
     if data is None:
-        data = max(ranks // (tensor * pipeline), 1)
-    needed = tensor * pipeline * _checks.integer("data", data, minimum=1)
-    if needed != ranks:
+        data = max(ranks // (tensor * pipeline * sharding), 1)
+    data = _checks.integer("data", data, minimum=1)
+    if (needed := tensor * pipeline * sharding * data) != ranks:
         raise ValueError(
-            f"tensor={tensor}, pipeline={pipeline} and data={data} need {needed} ranks, but this "
-            f"job has {ranks}. Start it with `python -m paddle.distributed.launch "
-            f"--nproc_per_node {needed}`, or change the degrees."
+            f"tensor={tensor}, pipeline={pipeline}, sharding={sharding} and data={data} need "
+            f"{needed} ranks, but this job has {ranks}. Start it with `python -m "
+            f"paddle.distributed.launch --nproc_per_node {needed}`, or change the degrees."
         )
-    return {"mp_degree": tensor, "pp_degree": pipeline, "dp_degree": int(data)}
+    return {
+        "mp_degree": tensor,
+        "pp_degree": pipeline,
+        "dp_degree": data,
+        "sharding_degree": sharding,
+    }

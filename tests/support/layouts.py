@@ -11,6 +11,8 @@ LAYOUTS = {
     "9": {"tensor": 9},
     "data2": {"data": 2},
     "data2-tensor4": {"data": 2, "tensor": 4},
+    "sharding2": {"sharding": 2},
+    "sharding2-tensor2": {"sharding": 2, "tensor": 2},
     "pipeline2": {"pipeline": 2},
     "pipeline4": {"pipeline": 4},
     "tensor2-pipeline2": {"tensor": 2, "pipeline": 2},

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 
 from paddle_tp._paddle.groups import core, wrap_process_group_factory
+from paddle_tp._paddle.timeouts import group_timeout, set_gloo_timeout
 from paddle_tp.comm.gloo import fleet_ops
 
 _PORT_ATTEMPTS = 5
@@ -26,6 +27,7 @@ def repair(strategy: Any) -> None:
     # Gloo has neither batched nor partial point-to-point calls.
     strategy.hybrid_configs["pp_configs"].use_batch_p2p_comm = False
     strategy.pipeline_configs = {"enable_partial_send_recv": False}
+    set_gloo_timeout(0, group_timeout())
     wrap_process_group_factory(_with_own_store)
     fleet_ops.install()
     core.ProcessGroupGloo.all_reduce = _in_float32(core.ProcessGroupGloo.all_reduce)
@@ -52,9 +54,16 @@ def _with_own_store(create: Callable[..., Any]) -> Callable[..., Any]:
     def create_group(
         backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **kwargs: Any
     ) -> Any:
-        if backend == "gloo":
-            store = _own_store(store, f"paddle_tp/store/{name}", rank, size)
-        return create(backend, store, rank, size, name, *args, **kwargs)
+        if backend != "gloo":
+            return create(backend, store, rank, size, name, *args, **kwargs)
+        store = _own_store(store, f"paddle_tp/store/{name}", rank, size)
+        # Gloo gives the ranks 30 seconds to connect, so they first wait here for a late one.
+        store.set(f"paddle_tp/arrived/{rank}", "yes")
+        for peer in range(size):
+            store.get(f"paddle_tp/arrived/{peer}")
+        process_group = create(backend, store, rank, size, name, *args, **kwargs)
+        set_gloo_timeout(kwargs["group_id"], group_timeout())
+        return process_group
 
     return create_group
 
