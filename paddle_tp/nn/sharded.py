@@ -14,7 +14,7 @@ from paddle_tp._paddle.layers import to_param_attr
 from paddle_tp._paddle.modes import dtype_name, eager_mode, has_data, in_static_graph
 from paddle_tp._paddle.tensors import to_host
 from paddle_tp.comm.groups import check_group, tensor_parallel_group
-from paddle_tp.comm.placement import Placement
+from paddle_tp.comm.placement import Placement, place
 
 Self = TypeVar("Self", bound="ShardedLayer")
 
@@ -65,10 +65,7 @@ class ShardedLayer(paddle.nn.Layer):
         parameter = self.create_parameter(placement.shape, attr, dtype)
         if not static:
             parameter.set_value(block.astype(dtype))
-            # Fleet reads these to skip shards when it broadcasts, and to add up their norms.
-            parameter.is_distributed = bool(placement.cuts)
-            if len(placement.cuts) == 1:
-                parameter.split_axis = placement.cuts[0].axis
+            place(parameter, placement)
         self._share(name, parameter, placement)
 
     def _share(self, name: str, parameter: Tensor, placement: Placement) -> None:
