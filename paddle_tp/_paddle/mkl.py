@@ -1,14 +1,18 @@
 """The speed of the MKL that Paddle ships. This module does not import Paddle."""
 
+import itertools
 import os
-from pathlib import Path
 
 VARIABLE = "MKL_DEBUG_CPU_TYPE"
+CPU_INFO = "/proc/cpuinfo"
 
 
 def is_amd_with_avx2() -> bool:
-    info = Path("/proc/cpuinfo")
-    words = info.read_text().split("\n\n")[0].split() if info.exists() else []
+    try:
+        with open(CPU_INFO) as lines:
+            words = "".join(itertools.takewhile(str.strip, lines)).split()  # of the first core
+    except OSError:
+        return False
     return "AuthenticAMD" in words and "avx2" in words
 
 

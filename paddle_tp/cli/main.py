@@ -118,8 +118,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command != "run":  # which leaves Paddle and signals to the user's program
             warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, of no concern here
-            # Unwind on a polite kill too, so that the ranks are stopped.
-            signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+            _unwind_on(signal.SIGTERM, signal.SIGHUP)
             require_paddle()
         return importlib.import_module(f"paddle_tp.cli.{arguments.command}").run(arguments)
     except (CommandError, PaddleMissingError) as error:
@@ -127,3 +126,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _unwind_on(*numbers: signal.Signals) -> None:
+    """So that temporary files are removed. A signal that is ignored, as by `nohup`, stays so."""
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))

@@ -1,0 +1,56 @@
+"""Jobs for the launcher's tests. Those that need no Paddle do not import it, and start at once."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from paddle_tp._tools.launch import launch
+
+
+def run_job(function, settings, ranks, **options):
+    """The events of a job in tests/support."""
+    events, job = [], f"{function.__module__}:{function.__name__}"
+    options = {"timeout": 300, "path": str(Path(__file__).parents[1])} | options
+    launch(job, settings, ranks, events.append, **options)
+    return events
+
+
+def environment_job(settings, report):
+    report({"environment": dict(os.environ)})
+
+
+def failing_job(settings, report):
+    """Rank 1 ends as `how` says. Rank 0 would wait for ever."""
+    if os.environ["PADDLE_TRAINER_ID"] == "0":
+        time.sleep(600)
+    print("last words")
+    if settings["how"] == "exit":
+        sys.exit(0)
+    if settings["how"].startswith("SIG"):
+        os.kill(os.getpid(), getattr(signal, settings["how"]))
+    raise {"error": KeyError, "memory": MemoryError}[settings["how"]]("the cause")
+
+
+def abandoning_job(settings, report):
+    """Rank 1 is killed while rank 0 is in a collective, so that rank 0 fails too."""
+    import paddle
+
+    import paddle_tp as tp
+
+    group = tp.init(tensor=2).get_model_parallel_group()
+    if group.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    tp.comm.all_reduce(paddle.ones([1]), group)
+
+
+def stuck_job(settings, report):
+    """Starts a child, and then blocks in C with the GIL held, deaf to polite signals."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    child = subprocess.Popen(["sleep", "600"])
+    report({"pids": [os.getpid(), child.pid], "folder": str(Path(sys.argv[0]).parent)})
+    ctypes.PyDLL(None).sleep(600)
