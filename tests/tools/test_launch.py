@@ -132,7 +132,7 @@ def test_ranks_get_the_variables_that_paddles_launcher_sets(device, monkeypatch,
     controller.build_pod()
     for own, container in zip(ours, controller.pod.containers, strict=True):
         theirs = dict(container.env)
-        assert theirs.pop("PADDLE_AUTO_CLUSTER") == "False" and theirs.pop("POD_NAME")
+        del theirs["PADDLE_AUTO_CLUSTER"], theirs["POD_NAME"]  # which only the launcher reads
         for name in ("PADDLE_MASTER", "PADDLE_CURRENT_ENDPOINT", "PADDLE_TRAINER_ENDPOINTS"):
             assert own[name].count("127.0.0.1:") == theirs.pop(name).count("127.0.0.1:")
         assert {name: own.get(name) for name in theirs} == theirs
