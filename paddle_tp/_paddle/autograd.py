@@ -2,23 +2,31 @@
 
 A bare PyLayer crashes the process on a second backward pass, takes a gradient of the wrong
 shape, misses in-place changes to what it saved, and gives zero second derivatives. Here each of
-those is an error.
+those is an error. It also drops the result of a hook on its output, and under `paddle.grad` it
+must return None for the inputs that were not asked for, without being told which they are. So a
+call becomes a few nodes, which backward meets from left to right:
+
+    a view, which takes the hooks -> _Function, which runs `backward` -> an _Input for each input
+
+`paddle.grad` leaves out the `_Input` nodes that it does not need. `backward` itself always runs
+whole, so its collectives are the same on every rank.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
+from paddle_tp._paddle.delivery import DeferredGradient, Destination
 from paddle_tp._paddle.graphs import trace_custom_gradient
-from paddle_tp._paddle.modes import dtype_name, in_static_graph, is_eager_parameter, without_amp
+from paddle_tp._paddle.modes import dtype_name, in_static_graph, without_amp
 from paddle_tp._paddle.tensors import cast
+from paddle_tp._paddle.unchecked import with_current_setting
 
-Gradients = Sequence[Tensor | None]
+Gradients = Sequence[Tensor | DeferredGradient | None]
 
 
 def needs_gradient(x: Tensor | None) -> bool:
@@ -31,29 +39,43 @@ def custom_gradient(
     backward: Callable[..., Gradients],
     inputs: Sequence[Tensor | None],
     *,
-    save_inputs: bool = False,
+    save_inputs: bool | Sequence[bool] = False,
 ) -> Tensor:
     """`forward(*inputs)`, differentiated by `backward`, eagerly or in a static graph.
 
-    `backward` gets the output's gradient, followed by the inputs if `save_inputs`. It returns
-    one entry for each input, which may be None where `needs_gradient` was false, and may be
-    wider than the input's dtype. Both functions run with `auto_cast` off. In a static graph
-    `backward` must not close over tensors: pass those that it needs as inputs.
+    `backward` gets the output's gradient, followed by the inputs if `save_inputs`. Where that is
+    one flag for each input, those that are not flagged are let go, and may arrive as None.
+    `backward` returns one entry for each input, which may be None where `needs_gradient` was
+    false, and may be wider than the input's dtype. Both functions run with `auto_cast` off.
+
+    What `backward` closes over stays alive until it has run. In a static graph it must not close
+    over tensors at all: pass those that it needs as inputs.
     """
-    rule = _Rule(forward, backward, [needs_gradient(x) for x in inputs], save_inputs)
-    if not any(rule.wanted):
+    wanted = [needs_gradient(x) for x in inputs]
+    if not any(wanted):
         with paddle.no_grad(), without_amp():
             return _distinct(forward(*inputs), inputs)
     if in_static_graph():
-        return _trace(rule, inputs)
-    return refuse_second_backward(_Function.apply(rule, *inputs))
+        return _trace(forward, backward, inputs, wanted, bool(save_inputs))
+    if isinstance(save_inputs, bool):
+        save_inputs = [True] * len(inputs) if save_inputs else []
+    call = _Backward(with_current_setting(backward), inputs, wanted, save_inputs)
+    with without_amp():
+        output = _Function.apply(call, lambda: forward(*inputs), lambda: inputs, *call.link(inputs))
+        view = _C_ops.reshape(output, output.shape)
+    _allow_one_pass(output, view)
+    return view
 
 
 def refuse_second_backward(output: Tensor) -> Tensor:
     """Paddle frees a PyLayer's state in its first backward pass, whatever `retain_graph` says."""
-    if in_static_graph() or output.stop_gradient:
-        return output
-    alive, spent = weakref.ref(output), False
+    if not in_static_graph() and not output.stop_gradient:
+        _allow_one_pass(output, output)
+    return output
+
+
+def _allow_one_pass(output: Tensor, visible: Tensor) -> None:
+    alive, spent = weakref.ref(visible), False
 
     def watch(gradient: Tensor) -> None:
         nonlocal spent
@@ -63,8 +85,7 @@ def refuse_second_backward(output: Tensor) -> Tensor:
         if (tensor := alive()) is not None:
             tensor.backward = _refuse
 
-    output.register_hook(watch)
-    return output
+    output._register_grad_hook(watch)
 
 
 def _refuse(*args: Any, **kwargs: Any) -> None:
@@ -74,79 +95,109 @@ def _refuse(*args: Any, **kwargs: Any) -> None:
     )
 
 
-@dataclass(frozen=True)
-class _Rule:
-    forward: Callable[..., Tensor]
-    backward: Callable[..., Gradients]
-    wanted: Sequence[bool]
-    save_inputs: bool
+class _Backward:
+    """The state that the nodes of one call share."""
 
+    def __init__(
+        self,
+        function: Callable[..., Gradients],
+        inputs: Sequence[Tensor | None],
+        wanted: Sequence[bool],
+        saves: Sequence[bool],
+    ) -> None:
+        self.function: Any = function
+        self.count = len(inputs)
+        self.saves = [flag and x is not None for flag, x in zip(saves, inputs, strict=False)]
+        self.destinations = {i: Destination.of(x) for i, x in enumerate(inputs) if wanted[i]}
+        self.has_main_grad = any(d.owner is not None for d in self.destinations.values())
+        # A lone input is asked for whenever the call is, so it needs no node of its own.
+        self.direct = len(self.destinations) == 1 and not self.has_main_grad
+        self.gradients: dict[int, Any] = {}
+        self.accumulating: list[bool] = []
 
-@dataclass(frozen=True)
-class _Slot:
-    """What backward must know of an input, without keeping an activation alive."""
+    def link(self, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        """The tensors through which `_Function` hangs in the graph."""
+        if self.direct:
+            return [inputs[i] for i in self.destinations]
+        links = [_Input.apply(self, i, inputs[i]) for i in self.destinations]
+        if not self.has_main_grad:
+            return links
+        # `backward()` reaches every leaf, and this one before the `_Input` nodes. `paddle.grad`,
+        # which must leave `main_grad` alone, never does.
+        leaf, reached = paddle.empty([]), self.accumulating
+        leaf.stop_gradient = False
+        leaf._register_backward_hook(lambda: reached.append(True))
+        return [leaf, *links]
 
-    shape: list[int]
-    dtype: str
-    parameter: Tensor | None
+    def run(self, upstream: Tensor, saved: Sequence[Tensor | None]) -> None:
+        function, self.function = self.function, None
+        gradients = function(upstream, *saved)
+        if len(gradients) != self.count:
+            raise RuntimeError(f"paddle_tp made {len(gradients)} gradients for {self.count}.")
+        for i, destination in self.destinations.items():
+            destination.check(gradient := gradients[i])
+            if destination.owner is not None and _shares_memory(gradient, upstream):
+                gradient = paddle.assign(gradient)  # it may become `main_grad`, and be added to
+            self.gradients[i] = gradient
 
-    def deliver(self, gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or list(gradient.shape) != self.shape:
-            got = None if gradient is None else gradient.shape
-            raise RuntimeError(f"paddle_tp made a gradient of shape {got} for {self.shape}.")
-        parameter = self.parameter
-        if parameter is None or dtype_name(gradient) == self.dtype:
-            return cast(gradient, self.dtype)
-        if not hasattr(parameter, "main_grad"):
-            return cast(gradient, self.dtype)
-        # Going through autograd would round the float32 gradient to the parameter's dtype.
-        if parameter.main_grad is None:
-            parameter.main_grad = gradient
-        else:
-            parameter.main_grad.add_(cast(gradient, dtype_name(parameter.main_grad)))
-        return None
+    def deliver(self, index: int) -> Tensor | None:
+        return self.destinations[index].deliver(self.gradients.pop(index), bool(self.accumulating))
 
 
 class _Function(PyLayer):
     @staticmethod
-    def forward(ctx: Any, rule: _Rule, *inputs: Tensor | None) -> Tensor:
-        ctx.rule = rule
-        ctx.slots = [
-            None
-            if x is None
-            else _Slot(list(x.shape), dtype_name(x), x if is_eager_parameter(x) else None)
-            for x in inputs
-        ]
-        if rule.save_inputs:
-            present = [x for x in inputs if x is not None]
-            ctx.save_for_backward(*present)
-            ctx.versions = [(id(x), x.inplace_version) for x in present]
-        with without_amp():
-            return _distinct(rule.forward(*inputs), inputs)
+    def forward(
+        ctx: Any,
+        call: _Backward,
+        compute: Callable[[], Tensor],
+        get_inputs: Callable[[], Sequence[Tensor]],  # Paddle would link a list's tensors itself
+        *links: Tensor,
+    ) -> Tensor:
+        ctx.call, ctx.links, inputs = call, len(links), get_inputs()
+        saved = [x for x, flag in zip(inputs, call.saves, strict=False) if flag]
+        ctx.versions = [(id(x), x.inplace_version) for x in saved]
+        if saved:
+            ctx.save_for_backward(*saved)
+        return _distinct(compute(), inputs)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if paddle.is_grad_enabled():
             raise RuntimeError("paddle_tp ops have no second derivative: drop create_graph=True.")
-        rule, ctx.rule = ctx.rule, None
+        call, saved = ctx.call, _saved(ctx)
         with without_amp():
-            gradients = rule.backward(gradient, *(_saved(ctx) if rule.save_inputs else ()))
-            return tuple(
-                slot.deliver(result) if wanted else None
-                for slot, wanted, result in zip(ctx.slots, rule.wanted, gradients, strict=True)
-                if slot is not None
-            )
+            call.run(gradient, saved)
+            return (call.deliver(*call.destinations),) if call.direct else (None,) * ctx.links
+
+
+class _Input(PyLayer):
+    """Hands one input the gradient that `_Function` has left for it."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Backward, index: int, x: Tensor) -> Tensor:
+        ctx.call, ctx.index = call, index
+        ctx.set_materialize_grads(False)
+        return paddle.empty([])
+
+    @staticmethod
+    def backward(ctx: Any, nothing: None) -> Tensor | None:
+        with without_amp():
+            return ctx.call.deliver(ctx.index)
 
 
 def _saved(ctx: Any) -> list[Tensor | None]:
-    saved = list(ctx.saved_tensor())
+    saved = list(ctx.saved_tensor()) if ctx.versions else []
     for x, (identity, version) in zip(saved, ctx.versions, strict=True):
         if id(x) == identity and x.inplace_version != version:
             raise RuntimeError(
                 f"An input of shape {list(x.shape)} was changed in place between a paddle_tp "
                 "op's forward and backward passes. Change a copy of it instead."
             )
-    return [None if slot is None else saved.pop(0) for slot in ctx.slots]
+    return [saved.pop(0) if flag else None for flag in ctx.call.saves]
+
+
+def _shares_memory(gradient: Tensor | DeferredGradient, other: Tensor) -> bool:
+    return isinstance(gradient, Tensor) and gradient._is_shared_buffer_with(other)
 
 
 def _distinct(output: Tensor, inputs: Sequence[Tensor | None]) -> Tensor:
@@ -158,23 +209,29 @@ def _distinct(output: Tensor, inputs: Sequence[Tensor | None]) -> Tensor:
     return output.contiguous().view(output.shape)
 
 
-def _trace(rule: _Rule, inputs: Sequence[Tensor | None]) -> Tensor:
-    def backward(gradient: Tensor, *saved: Tensor) -> list[Tensor | None]:
+def _trace(
+    forward: Callable[..., Tensor],
+    backward: Callable[..., Gradients],
+    inputs: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+    save_inputs: bool,
+) -> Tensor:
+    def differentiate(gradient: Tensor, *saved: Tensor) -> list[Tensor | None]:
         values = iter(saved)
         again = [None if x is None else next(values) for x in inputs] if saved else []
         with without_amp():
-            gradients = rule.backward(gradient, *again)
+            gradients = backward(gradient, *again)
         return [
-            _typed_like(result, x) if wanted else None
-            for x, wanted, result in zip(inputs, rule.wanted, gradients, strict=True)
+            _typed_like(result, x) if needed else None
+            for x, needed, result in zip(inputs, wanted, gradients, strict=True)
             if x is not None
         ]
 
     with without_amp():
-        output = rule.forward(*(None if x is None else x.detach() for x in inputs))
+        output = forward(*(None if x is None else x.detach() for x in inputs))
     output.stop_gradient = True
     present = [x for x in inputs if x is not None]
-    return trace_custom_gradient(output, present, backward, rule.save_inputs)
+    return trace_custom_gradient(output, present, differentiate, save_inputs)
 
 
 def _typed_like(gradient: Tensor, x: Tensor) -> Tensor:

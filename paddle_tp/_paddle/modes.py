@@ -1,8 +1,8 @@
 """Eager and static mode, mixed precision, and what a tensor is in each."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import paddle
@@ -56,7 +56,12 @@ def entry_point(function: Function) -> Function:
 
 def dtype_name(tensor: Tensor) -> str:
     """'float32', 'bfloat16' and so on, in every mode."""
-    name = str(tensor.dtype.name).lower()
+    return _name_of(tensor.dtype)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _name_of(dtype: Any) -> str:
+    name = str(dtype.name).lower()
     return {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}.get(
         name, name
     )
@@ -79,4 +84,19 @@ def amp_dtype() -> str | None:
 
 
 def without_amp() -> AbstractContextManager[None]:
-    return paddle.amp.auto_cast(enable=False) if amp_dtype() else nullcontext()
+    """`auto_cast(enable=False)`, which rebuilds its lists of ops on every call, without that."""
+    return _amp_off() if amp_dtype() else nullcontext()
+
+
+@contextmanager
+def _amp_off() -> Iterator[None]:
+    if in_static_graph():
+        with paddle.amp.auto_cast(enable=False):
+            yield
+        return
+    state = core._get_amp_attrs()
+    level, state._amp_level = state._amp_level, core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        state._amp_level = level

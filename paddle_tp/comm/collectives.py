@@ -14,9 +14,10 @@ from collections.abc import Callable, Sequence
 
 import paddle
 from paddle import Tensor
+from paddle.distributed.fleet.utils.sequence_parallel_utils import is_sequence_parallel_parameter
 
 from paddle_tp import _checks
-from paddle_tp._paddle.autograd import custom_gradient, needs_gradient, refuse_second_backward
+from paddle_tp._paddle.autograd import custom_gradient, needs_gradient
 from paddle_tp._paddle.groups import Group, c_identity
 from paddle_tp._paddle.modes import dtype_name, entry_point, in_static_graph, is_tensor
 from paddle_tp._paddle.tensors import FLOATS, cast, check_tensor, shape_of, sum_dtype
@@ -47,9 +48,7 @@ def copy(x: Tensor, group: Group | None) -> Tensor:
         transport.note("all_reduce", gradient, group)
         return gradient.contiguous().clone()
 
-    y = refuse_second_backward(c_identity(x, group))
-    y.register_hook(own_gradient)
-    return y
+    return _pair(c_identity(x, group), lambda y: y, own_gradient)
 
 
 @entry_point
@@ -88,12 +87,14 @@ def gather(
     """Join the ranks' parts for work that all ranks repeat: [n / P] -> [n] along `axis`.
 
     Every rank then has the whole gradient, so backward only keeps its part.
-    One all-gather forward, after a small exchange of shapes unless `sizes` is given.
+    One all-gather forward, after a small exchange of shapes unless `sizes` is given. Inside
+    `unchecked()` there is no such exchange, and the parts must be equal.
     """
     if (group := check_group(group)) is None:
         _check_axis(x, axis)
         return x
-    return _along(x, group, *sizes_of_parts(x, group, axis, sizes), _gather, transport.own_part)
+    axis, parts = sizes_of_parts(x, group, axis, sizes, "gather")
+    return _along(x, group, axis, parts, _gather, transport.own_part)
 
 
 @entry_point
@@ -108,7 +109,8 @@ def all_gather(
     if (group := check_group(group)) is None:
         _check_axis(x, axis)
         return x
-    return _along(x, group, *sizes_of_parts(x, group, axis, sizes), _gather, _scatter_sum)
+    axis, parts = sizes_of_parts(x, group, axis, sizes, "all_gather")
+    return _along(x, group, axis, parts, _gather, _scatter_sum)
 
 
 @entry_point
@@ -132,6 +134,12 @@ def replicated(parameter: Tensor, groups: Sequence[Group | None], dtype: str) ->
     wider, and reaches `main_grad` unrounded.
     """
     peers = [group for group in groups if group is not None]
+    if peers and needs_gradient(parameter) and is_sequence_parallel_parameter(parameter):
+        raise ValueError(
+            f"{parameter.name} is marked for fleet's sequence-parallel hooks, which would sum its "
+            "gradient over the ranks a second time. paddle_tp has summed it already: remove the "
+            "call of mark_as_sequence_parallel_parameter for this parameter."
+        )
     if not peers and dtype_name(parameter) == dtype:
         return parameter
 
@@ -145,9 +153,9 @@ def replicated(parameter: Tensor, groups: Sequence[Group | None], dtype: str) ->
 
 
 def sizes_of_parts(
-    x: Tensor, group: Group, axis: int, sizes: Sequence[int] | None
+    x: Tensor, group: Group, axis: int, sizes: Sequence[int] | None, call: str = "all_gather"
 ) -> tuple[int, Sizes]:
-    """The axis, made non-negative, and every rank's size along it."""
+    """The axis, made non-negative, and every rank's size along it. `call` names the caller."""
     if sizes is not None:
         axis = _check_axis(x, axis)
         parts = _check_sizes(sizes, group)
@@ -157,7 +165,7 @@ def sizes_of_parts(
                 f"but its x has shape {list(x.shape)}."
             )
         return axis, parts
-    with Agreement(group) as agreement:
+    with Agreement(group, call, skippable=True) as agreement:
         axis = _check_axis(x, axis)
         other_axes = [n for i, n in enumerate(x.shape) if i != axis]
         agreement.same(axis=axis, dtype=dtype_name(x), **{"The shape off the axis": other_axes})

@@ -1,0 +1,67 @@
+"""The setting of `paddle_tp.unchecked()`, and how it follows a forward pass into backward."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from paddle.base import core
+
+_unchecked = ContextVar("unchecked", default=False)
+
+
+def is_unchecked() -> bool:
+    """True inside `paddle_tp.unchecked()`, and in the backward pass of what ran inside it."""
+    return _unchecked.get()
+
+
+@contextmanager
+def set_unchecked(value: bool) -> Iterator[None]:
+    token = _unchecked.set(value)
+    try:
+        yield
+    finally:
+        _unchecked.reset(token)
+
+
+def with_current_setting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, for a backward pass to call with the setting that holds now."""
+    return _with_setting(function, True) if is_unchecked() else function
+
+
+@functools.cache
+def carry_into_backward() -> None:
+    """Make fleet's recompute run a function again with the setting that it first ran with.
+
+    Recompute has no hook for this: it restores custom state only along with the random state,
+    and for one client. So its three entries are wrapped, once. A backward pass starts with the
+    checks on, which is right for any forward pass that left no record of its setting.
+    """
+    for name in ("run_backward", "run_partial_grad"):
+        setattr(core.eager, name, _with_setting(getattr(core.eager, name), False))
+    plain = importlib.import_module("paddle.distributed.fleet.recompute.recompute")
+    hybrid = importlib.import_module("paddle.distributed.fleet.recompute.recompute_hybrid")
+    for layer in (plain.RecomputeFunction, hybrid._HPRecomputeFunction):
+        layer.forward = staticmethod(_binding(layer.forward, 1))
+    plain._recompute_without_reentrant = _binding(plain._recompute_without_reentrant, 0)
+
+
+def _with_setting(function: Callable[..., Any], value: bool) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with set_unchecked(value):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _binding(entry: Callable[..., Any], position: int) -> Callable[..., Any]:
+    """`entry`, whose argument at `position` is the function to be recomputed."""
+
+    @functools.wraps(entry)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        function = with_current_setting(args[position])
+        return entry(*args[:position], function, *args[position + 1 :], **kwargs)
+
+    return call
