@@ -10,6 +10,8 @@ from typing import Any
 from paddle.base import core
 
 _unchecked = ContextVar("unchecked", default=False)
+# `parallelize` keeps its record of the running call here, which a recomputed block needs too.
+forward_pass: ContextVar[Any] = ContextVar("forward_pass", default=None)
 
 
 def is_unchecked() -> bool:
@@ -61,7 +63,15 @@ def _binding(entry: Callable[..., Any], position: int) -> Callable[..., Any]:
 
     @functools.wraps(entry)
     def call(*args: Any, **kwargs: Any) -> Any:
-        function = with_current_setting(args[position])
-        return entry(*args[:position], function, *args[position + 1 :], **kwargs)
+        function, record = with_current_setting(args[position]), forward_pass.get()
+
+        def again(*inputs: Any, **keywords: Any) -> Any:
+            token = forward_pass.set(record)
+            try:
+                return function(*inputs, **keywords)
+            finally:
+                forward_pass.reset(token)
+
+        return entry(*args[:position], again, *args[position + 1 :], **kwargs)
 
     return call
