@@ -47,6 +47,9 @@ class Grid:
         """The ranks that differ from this one only on `axis`; None if its size is 1."""
         return self._groups[_checks.choice("The grid axis", axis, list(self.sizes))]
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "Grid":
+        return self  # process groups cannot be copied, and a copy of a model shares them
+
     def __repr__(self) -> str:
         return f"Grid({', '.join(f'{name}={size}' for name, size in self.sizes.items())})"
 
@@ -156,7 +159,7 @@ def grid_side(ranks: int, axes: int) -> int:
     if side**axes != ranks:
         counts = ", ".join(str(n**axes) for n in range(1, max(side + 2, 5)))
         raise ValueError(
-            f"A {axes}D grid needs {counts}, ... tensor-parallel ranks, and {ranks} is none."
+            f"A {axes}D grid needs {counts}, ... tensor-parallel ranks, but there are {ranks}."
         )
     return side
 

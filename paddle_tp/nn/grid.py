@@ -10,7 +10,7 @@ from paddle_tp._paddle.modes import entry_point
 from paddle_tp.comm.grid import Layout, check_layout
 from paddle_tp.head.api.log_probs import LogProbs
 from paddle_tp.nn.linear import DenseTwinIsLinear
-from paddle_tp.nn.norm import DenseTwinIsLayerNorm, last_axis
+from paddle_tp.nn.norm import DenseTwinIsLayerNorm, DenseTwinIsRMSNorm, last_axis
 from paddle_tp.nn.sharded import ShardedLayer
 from paddle_tp.nn.vocabulary import Head, Table
 from paddle_tp.ops import grid
@@ -61,6 +61,28 @@ class GridLayerNorm(DenseTwinIsLayerNorm):
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
         return grid.layer_norm(x, self.weight, self.bias, self.layout, epsilon=self.epsilon)
+
+
+class GridRMSNorm(DenseTwinIsRMSNorm):
+    """`x / sqrt(mean(x**2) + epsilon) * weight` over the features, which stay in `layout`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        epsilon: float = 1e-6,
+        weight_attr: Any = None,
+        *,
+        layout: Layout,
+    ) -> None:
+        super().__init__()
+        self.layout = check_layout(layout)
+        placement = layout.grid.placement([last_axis(normalized_shape)], [[layout.features]])
+        self._build(placement, epsilon, weight_attr, False)
+        _count_once([self.weight], layout)
+
+    @entry_point
+    def forward(self, x: Tensor) -> Tensor:
+        return grid.rms_norm(x, self.weight, self.layout, epsilon=self.epsilon)
 
 
 class GridEmbedding(Table):

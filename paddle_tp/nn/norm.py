@@ -39,8 +39,23 @@ class DenseTwinIsLayerNorm(Norm):
         return cls._from_weights(weights, shape, epsilon, **absent, **options)
 
 
+class DenseTwinIsRMSNorm(Norm):
+    @classmethod
+    def from_dense(cls: type[Self], dense: paddle.nn.Layer, **options: Any) -> Self:
+        """This rank's part of an RMS norm that has a weight, an epsilon and no bias."""
+        weight, epsilon = getattr(dense, "weight", None), norm_epsilon(dense)
+        if "rms" not in type(dense).__name__.lower() or not is_tensor(weight) or epsilon is None:
+            raise TypeError(f"from_dense needs an RMS norm, got {type(dense).__name__}.")
+        return cls._from_weights({"weight": weight}, list(dense.weight.shape), epsilon, **options)
+
+
 class LayerNorm(DenseTwinIsLayerNorm):
-    """`nn.LayerNorm` over the last axis. With `sequence_parallel`, ranks hold different tokens."""
+    """`nn.LayerNorm` over the last axis, whose parameters are whole on every rank.
+
+    With `sequence_parallel`, the ranks of `mp_group` hold different tokens, split along any other
+    axis. Backward then sums the parameters' gradients itself, so do not mark them for fleet's
+    sequence-parallel hooks. The other arguments are those of `nn.LayerNorm`.
+    """
 
     def __init__(
         self,
@@ -62,8 +77,8 @@ class LayerNorm(DenseTwinIsLayerNorm):
         return layer_norm(x, self.weight, self.bias, self.group, epsilon=self.epsilon)
 
 
-class RMSNorm(Norm):
-    """x / sqrt(mean(x**2) + epsilon) * weight. `sequence_parallel` is as in `LayerNorm`."""
+class RMSNorm(DenseTwinIsRMSNorm):
+    """`x / sqrt(mean(x**2) + epsilon) * weight`. `sequence_parallel` is as in `LayerNorm`."""
 
     def __init__(
         self,
@@ -78,14 +93,6 @@ class RMSNorm(Norm):
         super().__init__()
         self.group = layer_group(mp_group) if flag("sequence_parallel", sequence_parallel) else None
         self._build(Placement((last_axis(normalized_shape),), ()), epsilon, weight_attr, False)
-
-    @classmethod
-    def from_dense(cls, dense: paddle.nn.Layer, **options: Any) -> "RMSNorm":
-        """From a layer with a weight, an epsilon and no bias that computes the same."""
-        weight, epsilon = getattr(dense, "weight", None), norm_epsilon(dense)
-        if "rms" not in type(dense).__name__.lower() or not is_tensor(weight) or epsilon is None:
-            raise TypeError(f"from_dense needs an RMS norm, got {type(dense).__name__}.")
-        return cls._from_weights({"weight": weight}, list(dense.weight.shape), epsilon, **options)
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:

@@ -1,5 +1,10 @@
-"""The 2D and 3D layouts, on 2 x 2, 3 x 3 and 2 x 2 x 2 ranks, with uneven sizes."""
+"""The 2D and 3D layouts, on 2 x 2, 3 x 3 and 2 x 2 x 2 ranks, with uneven sizes.
 
+Every case runs on 2 x 2. The larger grids cost several times as much, so the cube gets the cases
+in which its collectives differ, and 3 x 3 those that need more than two panels.
+"""
+
+import copy
 from functools import partial
 
 import numpy as np
@@ -15,55 +20,42 @@ from paddle_tp.comm import Grid, Layout, traffic
 from paddle_tp.ops import grid
 from support import reference
 from support.cases import TOLERANCE, assert_close, numbers, random_head, tensor
+from support.grids import block, cuts_of, grid_layout
 from support.twins import affine, check_twin, normal, whole
 
-pytestmark = pytest.mark.on(1, 4, 8, 9)
-VARIANTS = [{}, {"frozen": (0,)}, {"frozen": (1,)}, {"dtype": "float16"}, {"dtype": "bfloat16"}]
+pytestmark = pytest.mark.on(1, 4)
+also_cube, everywhere = pytest.mark.on(1, 4, 8), pytest.mark.on(1, 4, 8, 9)
+FROZEN = [{"frozen": (0,)}, {"frozen": (1,)}]
+HALVES = [{"dtype": "float16"}, {"dtype": "bfloat16"}]
+VARIANTS = [pytest.param({}, marks=also_cube), *FROZEN, *HALVES]
 N, K, M = 13, 11, 19
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def layout():
-    group = tp.tensor_parallel_group()
-    return Layout.cube() if group and group.nranks == 8 else Layout.square()
+    return grid_layout()
 
 
-def block(layout, splits):
-    """Cuts a dense array by this rank's coordinates, apart from the package's own helpers."""
-    sizes, group = layout.grid.sizes, tp.tensor_parallel_group()
-    place = np.unravel_index(group.rank if group else 0, list(sizes.values()))
-    place = dict(zip(sizes, place, strict=True))
-
-    def cut(array):
-        for axis, names in enumerate(splits):
-            for name in names:
-                array = np.array_split(array, sizes[name], axis)[place[name]]
-        return array
-
-    return cut
-
-
-def cuts_of(layout, ndim=2):
-    """For X, W, the bias and Y, as the layouts' table has them."""
-    inner = [()] * (ndim - 2)
-    if len(layout.tokens) == 1:
-        table = ["r", *inner, "c"], ["r", "c"], ["c"], ["r", *inner, "c"]
-    else:
-        (w, i), o = layout.tokens, layout.features
-        table = [w + i, *inner, o], [o, i + w], [i], [w + o, *inner, i]
-    return [block(layout, splits) for splits in table]
-
-
-@pytest.mark.parametrize("variant", [*VARIANTS, {"dtype": "float64"}], ids=str)
-@pytest.mark.parametrize(("tokens", "bias"), [((N,), (M,)), ((5, 2), None), ((1,), (M,))], ids=str)
-def test_linear(layout, tokens, bias, variant):
+def check_linear(layout, tokens=(N,), bias=(M,), **variant):
     layout = layout if bias else layout.output
     *cuts, result = cuts_of(layout, len(tokens) + 1)
     inputs = normal((*tokens, K), (K, M), bias)
     check_twin(partial(grid.linear, layout=layout), affine, inputs, cuts, result, **variant)
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@everywhere
+@pytest.mark.parametrize(("tokens", "bias"), [((N,), (M,)), ((5, 2), None), ((1,), (M,))], ids=str)
+def test_linear(layout, tokens, bias):
+    check_linear(layout, tokens, bias)
+
+
+@also_cube
+@pytest.mark.parametrize("variant", [*FROZEN, *HALVES, {"dtype": "float64"}], ids=str)
+def test_linear_with_frozen_inputs_and_in_other_dtypes(layout, variant):
+    check_linear(layout, **variant)
+
+
+@pytest.mark.parametrize("variant", [pytest.param({}, marks=everywhere), *FROZEN, *HALVES], ids=str)
 def test_transposed_matmuls(layout, variant):
     x, weight, _, y = cuts_of(layout)
     function = partial(grid.matmul, layout=layout, transpose_y=True)
@@ -79,6 +71,7 @@ def test_ops_along_the_features(layout, variant):
     for function, dense in [
         (grid.add_vector, torch.add),
         (grid.multiply_vector, torch.mul),
+        (grid.rms_norm, lambda x, w: torch.rms_norm(x, [K], w, 1e-6)),
         (partial(grid.layer_norm, bias=None), lambda x, w: torch.layer_norm(x, [K], w)),
     ]:
         function = partial(function, layout=layout)
@@ -91,8 +84,10 @@ def test_ops_along_the_features(layout, variant):
 def test_float16_statistics_do_not_overflow(layout):
     x = layout.shard(tensor(np.full((4, 1024), 8.0), "float16"))
     assert not numbers(grid.layer_norm(x, None, None, layout)).any()
+    assert (numbers(grid.rms_norm(x, None, layout)) == 1).all()
 
 
+@also_cube
 def test_sums(layout):
     x, inputs = cuts_of(layout)[0], normal((N, K))
     for axis, left in enumerate([[layout.features], layout.tokens]):
@@ -104,6 +99,7 @@ def test_sums(layout):
     check_twin(lambda x: layout.grid.all_reduce(x.sum()), torch.sum, inputs, [x], whole)
 
 
+@also_cube
 def test_sharding_and_gathering(layout):
     cut = cuts_of(layout, 3)[0]
     check_twin(layout.shard, torch.clone, normal((N, 2, K)), [whole], cut)
@@ -111,8 +107,10 @@ def test_sharding_and_gathering(layout):
 
 
 LOSSES = [
-    {},
-    {"reduction": "none", "shift": True, "transpose_y": True, "bias": None},
+    pytest.param({}, marks=also_cube),
+    pytest.param(
+        {"reduction": "none", "shift": True, "transpose_y": True, "bias": None}, marks=also_cube
+    ),
     {"reduction": "sum", "token_weight": np.arange(15).reshape(3, 5) % 3 / 2, "softcap": 4.0},
     {"class_weight": np.linspace(0.5, 2, M), "label_smoothing": 0.1, "z_loss": 0.01},
     {"labels": np.where(np.arange(15).reshape(3, 5) == 14, 2, -100)},
@@ -150,6 +148,7 @@ def test_the_losses(layout, options):
     )
 
 
+@also_cube
 def test_losses_of_fewer_tokens_than_the_grid_has_parts(layout):
     labels, (x, weight, bias, _) = np.array([3]), cuts_of(layout)
     loss = partial(grid.linear_cross_entropy, layout=layout)
@@ -186,6 +185,7 @@ def grid_model(dense, layout):
     )
 
 
+@everywhere
 def test_a_tied_model_matches_dense(layout, group):
     dense = dense_model()
     model, ids = grid_model(dense, layout), np.arange(15).reshape(5, 3)
@@ -214,6 +214,29 @@ def test_a_tied_model_matches_dense(layout, group):
         assert_close(after, leaf - leaf.grad / 2)
 
 
+class TwinRMSNorm(paddle.nn.Layer):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight, self.epsilon = self.create_parameter([K]), 0.1
+        self.weight.set_value(tensor(weight))
+
+
+def test_the_rms_norm_layer_and_its_deep_copy_match_dense(layout):
+    x, weight = normal((N, K), (K,))
+    leaf = reference.leaf(weight)
+    expected = torch.rms_norm(torch.tensor(x), [K], leaf, 0.1)
+    expected.sum().backward()
+    original = nn.GridRMSNorm.from_dense(TwinRMSNorm(weight), layout=layout)
+    layer = copy.deepcopy(original)
+    y = layout.gather(layer(layout.shard(tensor(x))))
+    y.sum().backward()
+    assert_close(y, expected)
+    assert original.weight.grad is None and layer.layout == layout
+    assert_close(layer.weight.grad, block(layout, [[layout.features]])(leaf.grad.numpy()))
+    assert_close(nn.clip_grad_norm_(layer.parameters(), None), leaf.grad.norm())
+
+
+@also_cube
 def test_an_untied_head_with_a_bias(layout):
     twin, hidden = paddle.nn.Linear(K, M), paddle.randn([N, K])
     twin.bias.set_value(paddle.randn([M]))
@@ -238,7 +261,7 @@ def test_bytes_sent_follow_the_formula_and_what_is_held_falls_as_one_over_p(layo
     assert sum(message.bytes_sent for message in messages) == pytest.approx(expected, rel=0.02)
 
 
-@pytest.mark.on(4, 8, 9)
+@pytest.mark.on(4)
 def test_bad_input_on_one_rank_fails_on_the_whole_grid(layout, group):
     odd = group.rank == group.nranks - 1
     x, weight = (
@@ -252,15 +275,17 @@ def test_bad_input_on_one_rank_fails_on_the_whole_grid(layout, group):
         grid.matmul(x.astype("int64") if odd else x, weight, layout)
     with pytest.raises(ValueError, match=r"labels holds 19, outside the vocabulary"):
         grid.linear_cross_entropy(x, weight, paddle.to_tensor([0] * 12 + [M]), None, layout)
+    with pytest.raises(ValueError, match=r"called grid.layer_norm where rank 3 called grid.rms"):
+        grid.rms_norm(x, None, layout) if odd else grid.layer_norm(x, None, None, layout)
     with pytest.raises(ValueError, match="ids holds 19"):
         nn.GridEmbedding(M, K, layout=layout)(paddle.to_tensor([0, M if odd else 1]))
 
 
 @pytest.mark.on(3)
 def test_a_rank_count_that_forms_no_grid_names_those_that_do():
-    with pytest.raises(ValueError, match=r"2D grid needs 1, 4, 9, 16, .* and 3 is none"):
+    with pytest.raises(ValueError, match=r"2D grid needs 1, 4, 9, 16, .* but there are 3"):
         Layout.square()
-    with pytest.raises(ValueError, match=r"3D grid needs 1, 8, 27, 64, .* and 3 is none"):
+    with pytest.raises(ValueError, match=r"3D grid needs 1, 8, 27, 64, .* but there are 3"):
         Layout.cube()
     with pytest.raises(ValueError, match="needs 4 tensor-parallel ranks, but fleet has 3"):
         Grid(r=2, c=2)
@@ -270,5 +295,5 @@ def test_a_rank_count_that_forms_no_grid_names_those_that_do():
 def test_a_3d_grid_need_not_be_a_cube():
     layout = Layout(Grid(i=3, w=1, o=1), ("w", "i"), "o")
     for each in (layout, layout.output):
-        test_linear(each, (N,), (M,), {})
+        check_linear(each)
         test_the_losses(each, {})

@@ -43,9 +43,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, layout: Layout) -> Te
 def _multiply(
     x: Tensor, y: Tensor, bias: Tensor | None, layout: Layout, transpose_x: bool, transpose_y: bool
 ) -> Tensor:
-    with on_grid(layout) as blocks:
+    with on_grid(layout, "matmul" if bias is None else "linear") as blocks:
         if _checks.flag("transpose_x", transpose_x) & _checks.flag("transpose_y", transpose_y):
             raise ValueError("Only one of transpose_x and transpose_y can be True.")
+        blocks.agreement.same(transpose_x=bool(transpose_x), transpose_y=bool(transpose_y))
         blocks.activation("x", x)
         if transpose_x:
             blocks.activation("y", y, layout.output)
@@ -74,7 +75,8 @@ def _multiply(
         )
         return cast(result, dtype)
 
-    result = custom_gradient(forward, backward, [x, y], save_inputs=True)
+    # Each operand is needed only for the other's gradient.
+    result = custom_gradient(forward, backward, [x, y], save_inputs=wanted[::-1])
     return add_bias(result, bias, [layout.grid[axis] for axis in layout.output.tokens])
 
 
