@@ -13,7 +13,7 @@ from paddle import Tensor
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.tensors import contiguous, join, narrow
 from paddle_tp.comm import transport
-from paddle_tp.comm.groups import shard_sizes, span
+from paddle_tp.comm.groups import shard_sizes, span, tensor_parallel_group
 
 # The (start, stop) pairs along one axis of a dense tensor that lie side by side in a shard.
 Ranges: TypeAlias = Sequence[tuple[int, int]]
@@ -94,7 +94,7 @@ class Placement:
         ranges: list[Ranges] = [[(0, size)] for size in self.dense_shape]
         for cut in self.cuts:
             ((base, _),) = ranges[cut.axis]
-            ranges[cut.axis] = [(base + a, base + b) for a, b in cut.of_rank(cut.group.rank)]
+            ranges[cut.axis] = [shifted(bounds, base) for bounds in cut.of_rank(cut.group.rank)]
         return ranges
 
     @property
@@ -143,6 +143,20 @@ class Placement:
         return self  # it never changes, and process groups cannot be copied
 
 
+def packed_ranges(parts: Sequence[int], ranks: int, block: int = 1) -> list[Ranges]:
+    """For each rank, its share of each of these consecutive parts, in whole blocks."""
+    shares = [[count * block for count in shard_sizes(size // block, ranks)] for size in parts]
+    starts = list(itertools.accumulate(parts, initial=0))
+    return [
+        [shifted(span(sizes, rank), start) for sizes, start in zip(shares, starts, strict=False)]
+        for rank in range(ranks)
+    ]
+
+
+def shifted(bounds: tuple[int, int], by: int) -> tuple[int, int]:
+    return bounds[0] + by, bounds[1] + by
+
+
 def pick(x: Tensor, axis: int, ranges: Ranges) -> Tensor:
     """These entries of `axis`, side by side."""
     parts = [narrow(x, axis, *bounds) for bounds in ranges]
@@ -167,7 +181,7 @@ def place(parameter: Tensor, placement: Placement) -> None:
     parameter.is_distributed = bool(placement.cuts)
     if len(placement.cuts) == 1 and placement.cuts[0].ranges is None:
         parameter.split_axis = placement.cuts[0].axis
-    if not placement.is_first_copy:
+    if not placement.is_first_copy or _repeats_another_group(placement):
         parameter.is_firstly_shared = False
     parameter.__deepcopy__ = functools.partial(_copy_with_marks, weakref.ref(parameter))
 
@@ -175,6 +189,13 @@ def place(parameter: Tensor, placement: Placement) -> None:
 def placement_of(x: Tensor) -> Placement | None:
     """What `place` recorded. None for a tensor that no paddle_tp layer or plan has placed."""
     return getattr(x, _ATTRIBUTE, None)
+
+
+def _repeats_another_group(placement: Placement) -> bool:
+    """True for a layer on a part of fleet's tensor-parallel group that lacks its first rank."""
+    if len(placement.cuts) != 1 or (whole := tensor_parallel_group()) is None:
+        return False
+    return set(placement.groups[0].ranks) <= set(whole.ranks[1:])
 
 
 def _copy_with_marks(original: Callable[[], Tensor], memo: dict[int, Any]) -> Tensor:

@@ -10,6 +10,7 @@ require_paddle()
 from paddle_tp.nn.dropout import Dropout  # noqa: E402
 from paddle_tp.nn.grid import GridEmbedding, GridLayerNorm, GridLinear, GridLMHead  # noqa: E402
 from paddle_tp.nn.linear import ColumnParallelLinear, RowParallelLinear  # noqa: E402
+from paddle_tp.nn.loss import ParallelCrossEntropy  # noqa: E402
 from paddle_tp.nn.norm import LayerNorm, RMSNorm  # noqa: E402
 from paddle_tp.nn.vocabulary import ParallelLMHead, VocabParallelEmbedding  # noqa: E402
 
@@ -21,6 +22,7 @@ __all__ = [
     "GridLayerNorm",
     "GridLinear",
     "LayerNorm",
+    "ParallelCrossEntropy",
     "ParallelLMHead",
     "RMSNorm",
     "RowParallelLinear",

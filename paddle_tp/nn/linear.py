@@ -10,7 +10,7 @@ from paddle_tp._checks import flag, integer
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import entry_point
 from paddle_tp.comm import collectives
-from paddle_tp.comm.placement import Placement
+from paddle_tp.comm.placement import Cut, Placement, Ranges, in_dense_order, packed_ranges
 from paddle_tp.nn.sharded import Self, ShardedLayer, check_twin, layer_group
 from paddle_tp.ops.linear import column_parallel_linear, row_parallel_linear
 
@@ -27,30 +27,63 @@ class DenseTwinIsLinear(ShardedLayer):
 
 class _SplitLinear(DenseTwinIsLinear):
     def _build(
-        self, shape: tuple[int, int], axis: int, block_size: int, weight_attr: Any, has_bias: Any
+        self,
+        shape: tuple[int, int],
+        axis: int,
+        block_size: int,
+        weight_attr: Any,
+        has_bias: Any,
+        parts: int | Sequence[int] = 1,
     ) -> None:
         names = ("in_features", "out_features")
         shape = integer(names[0], shape[0], minimum=1), integer(names[1], shape[1], minimum=1)
-        ranks, block = self.group.nranks if self.group else 1, integer("block_size", block_size, 1)
-        if shape[axis] % block or shape[axis] // block < ranks:
-            raise ValueError(
-                f"{names[axis]}={shape[axis]} cannot be divided among {ranks} ranks in whole "
-                f"blocks of {block}."
-            )
-        self._add_shard("weight", Placement.even(shape, [(axis, self.group)], block), weight_attr)
+        ranks = self.group.nranks if self.group else 1
+        ranges = split_features(names[axis], shape[axis], ranks, block_size, parts)
+        self._add_shard("weight", Placement.of_ranges(shape, axis, self.group, ranges), weight_attr)
         if has_bias is not None and flag("has_bias", has_bias):
-            cuts = [(0, self.group if axis == 1 else None)]
-            self._add_shard("bias", Placement.even(shape[1:], cuts, block), is_bias=True)
+            placement = Placement.of_ranges(shape[1:], 0, self.group if axis else None, ranges)
+            self._add_shard("bias", placement, is_bias=True)
         else:
             self.bias = None
 
     @property
-    def _sizes(self) -> list[int] | None:
-        cuts = self._placements["weight"].cuts
-        return cuts[0].sizes if cuts else None
+    def _cut(self) -> Cut | None:
+        return next(iter(self._placements["weight"].cuts), None)
+
+    @property
+    def _sequence(self) -> dict[str, Any]:
+        return {"sequence_parallel": self.sequence_parallel, "sequence_axis": self.sequence_axis}
 
     def extra_repr(self) -> str:
         return f"{list(self._placements['weight'].dense_shape)}, held={list(self.weight.shape)}"
+
+
+def split_features(
+    name: str, size: int, ranks: int, block_size: int, parts: int | Sequence[int]
+) -> list[Ranges]:
+    """Each rank's features, under the `block_size` and `parts` of `ColumnParallelLinear`."""
+    block = integer("block_size", block_size, minimum=1)
+    if isinstance(parts, Sequence):
+        sizes = [integer("Each of parts", part, minimum=1) for part in parts]
+    else:
+        count = integer("parts", parts, minimum=1)
+        sizes = [size // count] * min(count, size)
+    if sum(sizes) != size:
+        raise ValueError(f"{name}={size} does not consist of parts={parts}.")
+    for part in sizes:
+        if part % block or part // block < ranks:
+            what = f"{name}={size}" if len(sizes) == 1 else f"A part of {part} of the {name}"
+            raise ValueError(
+                f"{what} cannot be divided among {ranks} ranks in whole blocks of {block}."
+            )
+    return packed_ranges(sizes, ranks, block)
+
+
+def gather_features(y: Tensor, cut: Cut | None) -> Tensor:
+    """Join the ranks' outputs of a weight that `cut` divides, in the dense layer's order."""
+    if cut is None:
+        return y
+    return in_dense_order(collectives.gather(y, cut.group, -1, cut.sizes), len(y.shape) - 1, cut)
 
 
 class ColumnParallelLinear(_SplitLinear):
@@ -58,9 +91,13 @@ class ColumnParallelLinear(_SplitLinear):
 
     Args:
         fuse_matmul_bias: is fleet's, and changes nothing here.
-        sequence_parallel: the input is this rank's slice of axis 0.
+        sequence_parallel: the input is this rank's slice of `sequence_axis`.
+        sequence_axis: the token axis that is split, such as 1 for [batch, time, hidden].
         return_residual: also return the input, in its own dtype, for the residual connection.
         block_size: keep this many outputs together on a rank, such as one attention head's.
+        parts: for a packed weight, the sizes of its parts, or the number of equal parts: 2 for
+            [gate | up]. Each part is split by itself, so a rank's output is packed like the
+            dense layer's. Without it, one rank would hold only gate and another only up.
     """
 
     def __init__(
@@ -75,28 +112,27 @@ class ColumnParallelLinear(_SplitLinear):
         name: str | None = None,
         *,
         sequence_parallel: bool = False,
+        sequence_axis: int = 0,
         return_residual: bool = False,
         block_size: int = 1,
+        parts: int | Sequence[int] = 1,
     ) -> None:
         super().__init__()
         self.group = layer_group(mp_group)
-        self.gather_output = flag("gather_output", gather_output)
-        self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
-        self.return_residual = flag("return_residual", return_residual)
-        self._build((in_features, out_features), 1, block_size, weight_attr, has_bias)
+        with self._together([self.group]):
+            self.gather_output = flag("gather_output", gather_output)
+            self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
+            self.sequence_axis = integer("sequence_axis", sequence_axis)
+            self.return_residual = flag("return_residual", return_residual)
+            self._build((in_features, out_features), 1, block_size, weight_attr, has_bias, parts)
 
     @entry_point
     def forward(self, x: Tensor, sizes: Sequence[int] | None = None) -> Any:
         y = column_parallel_linear(
-            x,
-            self.weight,
-            self.bias,
-            self.group,
-            sequence_parallel=self.sequence_parallel,
-            sizes=sizes,
+            x, self.weight, self.bias, self.group, sizes=sizes, **self._sequence
         )
         if self.gather_output:
-            y = collectives.gather(y, self.group, -1, self._sizes)
+            y = gather_features(y, self._cut)
         # The residual bypasses the op, so its gradient is not summed over the ranks.
         return (y, x) if self.return_residual else y
 
@@ -107,7 +143,8 @@ class RowParallelLinear(_SplitLinear):
     Args:
         input_is_parallel: the input holds only this rank's features already.
         fuse_matmul_bias: is fleet's, and changes nothing here.
-        sequence_parallel: the output is this rank's slice of axis 0.
+        sequence_parallel: the output is this rank's slice of `sequence_axis`.
+        sequence_axis: the token axis that is split, such as 1 for [batch, time, hidden].
         block_size: keep this many inputs together on a rank, such as one attention head's.
     """
 
@@ -123,23 +160,21 @@ class RowParallelLinear(_SplitLinear):
         name: str | None = None,
         *,
         sequence_parallel: bool = False,
+        sequence_axis: int = 0,
         block_size: int = 1,
     ) -> None:
         super().__init__()
         self.group = layer_group(mp_group)
-        self.input_is_parallel = flag("input_is_parallel", input_is_parallel)
-        self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
-        self._build((in_features, out_features), 0, block_size, weight_attr, has_bias)
+        with self._together([self.group]):
+            self.input_is_parallel = flag("input_is_parallel", input_is_parallel)
+            self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
+            self.sequence_axis = integer("sequence_axis", sequence_axis)
+            self._build((in_features, out_features), 0, block_size, weight_attr, has_bias)
 
     @entry_point
     def forward(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
         if not self.input_is_parallel:
-            x = collectives.split(x, self.group, -1, self._sizes)
+            x = collectives.split(x, self.group, -1, self._cut and self._cut.sizes)
         return row_parallel_linear(
-            x,
-            self.weight,
-            self.bias,
-            self.group,
-            sequence_parallel=self.sequence_parallel,
-            sizes=sizes,
+            x, self.weight, self.bias, self.group, sizes=sizes, **self._sequence
         )

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import paddle
@@ -12,17 +12,42 @@ from paddle import Tensor
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.layers import to_param_attr
 from paddle_tp._paddle.modes import dtype_name, eager_mode, has_data, in_static_graph
-from paddle_tp._paddle.tensors import to_host
+from paddle_tp._paddle.tensors import sum_dtype, to_host
+from paddle_tp.comm.agreement import Agreement
+from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.groups import check_group, tensor_parallel_group
 from paddle_tp.comm.placement import Placement, place
 
 Self = TypeVar("Self", bound="ShardedLayer")
+Copied = TypeVar("Copied")
 
 
 class ShardedLayer(paddle.nn.Layer):
     def __init__(self) -> None:
         super().__init__()
         self._placements: dict[str, Placement] = {}
+        self._agreeing = False
+
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        return copy_on_same_ranks(self, memo)
+
+    @contextmanager
+    def _together(self, groups: Sequence[Group | None]) -> Iterator[None]:
+        """Build in this block, so that all ranks of these groups succeed or all of them raise."""
+        with ExitStack() as stack:
+            call = type(self).__name__
+            agreements = [
+                stack.enter_context(Agreement(group, call, skippable=True))
+                for group in ([] if self._agreeing else groups)
+            ]
+            stack.callback(setattr, self, "_agreeing", self._agreeing)
+            self._agreeing = True
+            yield
+            for agreement in agreements:
+                for name, placement in self._placements.items():
+                    agreement.same(**{f"The dense shape of {name}": list(placement.dense_shape)})
+                    for cut in placement.cuts[:1]:
+                        agreement.same(**{f"The split of {name}": cut.ranges or cut.sizes})
 
     def _add_shard(
         self,
@@ -38,35 +63,48 @@ class ShardedLayer(paddle.nn.Layer):
         The initializer runs on the dense shape, so fan-in, fan-out and `Assign` mean what they
         do there, and one seed gives one model on every layout. The dense tensor is then freed.
         """
-        for axis, size in enumerate(placement.dense_shape):
+        with self._together(placement.groups):
+            attr = copy.copy(to_param_attr(attr))
+            dtype, static = paddle.get_default_dtype(), in_static_graph()
+            with eager_mode(), paddle.no_grad():
+                block = self._first_value(
+                    name,
+                    placement,
+                    sum_dtype(dtype),  # CPUs have no random kernels for half precision
+                    attr=paddle.ParamAttr(initializer=attr.initializer),
+                    is_bias=is_bias,
+                    default_initializer=default_initializer,
+                )
+                values = to_host(block, dtype_name(block)) if static else None
+            initializers = paddle.nn.initializer
+            attr.initializer = initializers.Assign(values) if static else initializers.Constant()
+            parameter = self.create_parameter(placement.shape, attr, dtype)
+            if not static:
+                parameter.set_value(block.astype(dtype))
+                place(parameter, placement)
+            self._share(name, parameter, placement)
+
+    def _first_value(self, name: str, placement: Placement, dtype: str, **options: Any) -> Tensor:
+        layer, shape = type(self).__name__, list(placement.dense_shape)
+        for axis, size in enumerate(shape):
             ranks = math.prod(cut.group.nranks for cut in placement.cuts if cut.axis == axis)
             if ranks > size:
                 raise ValueError(
-                    f"{type(self).__name__} cannot divide axis {axis} of its {name}, of shape "
-                    f"{list(placement.dense_shape)}, among {ranks} ranks."
+                    f"{layer} cannot divide axis {axis} of its {name}, of shape {shape}, among "
+                    f"{ranks} ranks."
                 )
-        attr, dtype = copy.copy(to_param_attr(attr)), paddle.get_default_dtype()
-        static = in_static_graph()
-        with eager_mode(), paddle.no_grad():
-            dense = paddle.create_parameter(
-                list(placement.dense_shape),
-                # CPUs have no random kernels for half precision.
-                "float64" if dtype == "float64" else "float32",
-                attr=paddle.ParamAttr(initializer=attr.initializer),
-                is_bias=is_bias,
-                default_initializer=default_initializer,
-            )
-            if not has_data(dense):
-                raise RuntimeError(f"{type(self).__name__} cannot be built under LazyGuard.")
-            block = placement.take(dense.detach())
-            values = to_host(block, dtype_name(block)) if static else None
-        initializers = paddle.nn.initializer
-        attr.initializer = initializers.Assign(values) if static else initializers.Constant()
-        parameter = self.create_parameter(placement.shape, attr, dtype)
-        if not static:
-            parameter.set_value(block.astype(dtype))
-            place(parameter, placement)
-        self._share(name, parameter, placement)
+        value = paddle.create_parameter(shape, dtype, **options)
+        if not has_data(value):
+            raise RuntimeError(f"{layer} cannot be built under LazyGuard.")
+        # `Assign` gives the parameter the shape of its values. Fleet's layers take a shard's.
+        if list(value.shape) == shape:
+            return placement.take(value.detach())
+        if list(value.shape) == placement.shape:
+            return value.detach()
+        raise ValueError(
+            f"The initializer of {layer}'s {name} has shape {list(value.shape)}. It must have the "
+            f"dense shape, {shape}, or that of this rank's shard, {placement.shape}."
+        )
 
     def _share(self, name: str, parameter: Tensor, placement: Placement) -> None:
         """Hold a parameter that exists already."""
@@ -94,6 +132,16 @@ class ShardedLayer(paddle.nn.Layer):
 def placements_of(layer: paddle.nn.Layer) -> Mapping[str, Placement]:
     """By name, those of the layer's own parameters."""
     return layer._placements if isinstance(layer, ShardedLayer) else {}
+
+
+def copy_on_same_ranks(original: Copied, memo: dict[int, Any]) -> Copied:
+    """A `__deepcopy__` whose result shares the process groups, which cannot be copied."""
+    for value in vars(original).values():
+        if isinstance(value, Group | Layout):
+            memo.setdefault(id(value), value)
+    twin = memo[id(original)] = object.__new__(type(original))
+    vars(twin).update(copy.deepcopy(vars(original), memo))
+    return twin
 
 
 def layer_group(mp_group: Group | None) -> Group | None:

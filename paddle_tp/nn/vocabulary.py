@@ -9,14 +9,18 @@ from paddle_tp._checks import flag, integer
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.layers import embedding_padding_index
 from paddle_tp._paddle.modes import entry_point
+from paddle_tp._paddle.tensors import FLOATS, check_tensor, narrow
 from paddle_tp.comm import collectives
 from paddle_tp.comm.placement import Placement
 from paddle_tp.head.api.cross_entropy import linear_cross_entropy
+from paddle_tp.head.api.decoding import linear_sample, linear_top_k
 from paddle_tp.head.api.log_probs import LogProbs, linear_log_probs
-from paddle_tp.nn.linear import DenseTwinIsLinear
+from paddle_tp.nn.linear import DenseTwinIsLinear, gather_features
 from paddle_tp.nn.sharded import Self, ShardedLayer, check_twin, layer_group
 from paddle_tp.ops.embedding import check_ids, partial_embedding
-from paddle_tp.ops.linear import column_parallel_linear
+from paddle_tp.ops.linear import column_parallel_linear, token_axis
+
+_WHOLE = "paddle_tp_is_whole"  # marks what `last_hidden` returned
 
 
 class Table(ShardedLayer):
@@ -86,7 +90,7 @@ class VocabParallelEmbedding(Table):
     """`nn.Embedding` whose [V, H] weight is split by rows. The ranks need not divide V.
 
     Every rank passes the same ids and gets the whole result, for one all-reduce. With
-    `sequence_parallel` it gets its slice of axis 0, for one reduce-scatter.
+    `sequence_parallel` it gets its slice of `sequence_axis`, for one reduce-scatter.
     """
 
     def __init__(
@@ -98,24 +102,33 @@ class VocabParallelEmbedding(Table):
         name: str | None = None,
         *,
         sequence_parallel: bool = False,
+        sequence_axis: int = 0,
     ) -> None:
         super().__init__(num_embeddings, embedding_dim)
         self.group = layer_group(mp_group)
-        self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
-        shape = (self.num_embeddings, self.embedding_dim)
-        self._add_shard("weight", Placement.even(shape, [(0, self.group)]), weight_attr)
+        with self._together([self.group]):
+            self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
+            self.sequence_axis = integer("sequence_axis", sequence_axis)
+            shape = (self.num_embeddings, self.embedding_dim)
+            self._add_shard("weight", Placement.even(shape, [(0, self.group)]), weight_attr)
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
         check_ids(x, self.num_embeddings, self.group)
         start = self._placements["weight"].spans[0][0]
         found = partial_embedding(x, self.weight, start, self.num_embeddings)
-        add_up = collectives.reduce_scatter if self.sequence_parallel else collectives.all_reduce
-        return add_up(found, self.group)
+        if not self.sequence_parallel or self.group is None:
+            return collectives.all_reduce(found, self.group)
+        return collectives.reduce_scatter(found, self.group, token_axis(found, self.sequence_axis))
 
     def tied_head(self) -> "ParallelLMHead":
-        sizes = self.embedding_dim, self.num_embeddings
-        return ParallelLMHead(*sizes, tied_to=self, sequence_parallel=self.sequence_parallel)
+        return ParallelLMHead(
+            self.embedding_dim,
+            self.num_embeddings,
+            tied_to=self,
+            sequence_parallel=self.sequence_parallel,
+            sequence_axis=self.sequence_axis,
+        )
 
 
 class ParallelLMHead(Head):
@@ -124,7 +137,9 @@ class ParallelLMHead(Head):
     Args:
         gather_output: whether logits, when there are no labels, cover the whole vocabulary.
         tied_to: the embedding whose weight and group to use.
-        sequence_parallel: the hidden states are this rank's slice of axis 0.
+        sequence_parallel: the hidden states are this rank's slice of `sequence_axis`. Labels are
+            whole, and so is every result.
+        sequence_axis: the token axis that is split, such as 1 for [batch, time, hidden].
     """
 
     def __init__(
@@ -138,40 +153,89 @@ class ParallelLMHead(Head):
         *,
         tied_to: VocabParallelEmbedding | None = None,
         sequence_parallel: bool = False,
+        sequence_axis: int = 0,
     ) -> None:
         super().__init__(hidden_size, vocab_size, tied_to)
-        self.gather_output = flag("gather_output", gather_output)
-        self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
-        shape = (self.hidden_size, self.vocab_size)
-        if tied_to is None:
-            self.group = layer_group(mp_group)
-            self._add_shard("weight", Placement.even(shape, [(1, self.group)]), weight_attr)
-        else:
-            self._tie(tied_to, VocabParallelEmbedding, weight_attr)
+        self.group = layer_group(mp_group)
+        if isinstance(tied_to, VocabParallelEmbedding):
             self.group = tied_to.group
-            if mp_group is not None and layer_group(mp_group) is not self.group:
-                raise ValueError("A tied head must use the mp_group of tied_to.")
-        if flag("has_bias", has_bias):
-            self._add_shard("bias", Placement.even(shape[1:], [(0, self.group)]), is_bias=True)
-        else:
-            self.bias = None
+        shape = (self.hidden_size, self.vocab_size)
+        with self._together([self.group]):
+            self.gather_output = flag("gather_output", gather_output)
+            self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
+            self.sequence_axis = integer("sequence_axis", sequence_axis)
+            if tied_to is None:
+                self._add_shard("weight", Placement.even(shape, [(1, self.group)]), weight_attr)
+            else:
+                self._tie(tied_to, VocabParallelEmbedding, weight_attr)
+                if mp_group is not None and layer_group(mp_group) is not self.group:
+                    raise ValueError("A tied head must use the mp_group of tied_to.")
+            if flag("has_bias", has_bias):
+                self._add_shard("bias", Placement.even(shape[1:], [(0, self.group)]), is_bias=True)
+            else:
+                self.bias = None
 
-    @property
-    def _layout(self) -> dict[str, Any]:
-        return {"group": self.group, "sequence_parallel": self.sequence_parallel}
+    @entry_point
+    def sample(self, hidden: Tensor, **options: Any) -> Tensor:
+        """`linear_sample`, under its options: an id for each token, the same on every rank."""
+        return linear_sample(**self._operands(hidden), transpose_y=self.transpose_y, **options)
+
+    @entry_point
+    def top_k(self, hidden: Tensor, k: int, **options: Any) -> tuple[Tensor, Tensor]:
+        """`linear_top_k`, under its options: each token's k best (log_probs, ids)."""
+        return linear_top_k(**self._operands(hidden), k=k, transpose_y=self.transpose_y, **options)
+
+    @entry_point
+    def last_hidden(self, hidden: Tensor, axis: int) -> Tensor:
+        """The hidden state of the last position along `axis`, whole on every rank.
+
+        Under sequence parallelism `hidden[:, -1]` is only the end of this rank's slice. Use
+        `head.sample(head.last_hidden(hidden, axis=1))` instead: this head's methods take the
+        returned tensor, though none that is computed from it, as whole. It costs one all-gather,
+        of a position a rank if `axis` is the split one, after a small exchange of sizes.
+        """
+        check_tensor("hidden", hidden, FLOATS)
+        axis = token_axis(hidden, axis, "axis")
+        if self._is_slice(hidden):
+            split, count = token_axis(hidden, self.sequence_axis), hidden.shape[axis]
+            if axis == split and count:
+                hidden = narrow(hidden, axis, count - 1, count)
+            hidden = collectives.gather(hidden, self.group, split)
+        if not (count := hidden.shape[axis]):
+            raise ValueError(f"hidden has no last position: axis {axis} is empty.")
+        last = narrow(hidden, axis, count - 1, count).squeeze(axis)
+        setattr(last, _WHOLE, True)
+        return last
+
+    def _is_slice(self, hidden: Tensor) -> bool:
+        return self.sequence_parallel and self.group is not None and not hasattr(hidden, _WHOLE)
+
+    def _operands(self, hidden: Tensor) -> dict[str, Any]:
+        """The fused functions take slices of axis 0 only, so others are gathered first."""
+        sliced = self._is_slice(hidden)
+        if sliced and self.sequence_axis != 0:
+            check_tensor("hidden", hidden, FLOATS)
+            axis = token_axis(hidden, self.sequence_axis)
+            hidden, sliced = collectives.gather(hidden, self.group, axis), False
+        operands = {"hidden": hidden, "weight": self.weight, "bias": self.bias}
+        return operands | {"group": self.group, "sequence_parallel": sliced}
 
     def _loss(self, hidden: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
-        return linear_cross_entropy(
-            hidden, self.weight, labels, self.bias, **self._layout, **options
-        )
+        return linear_cross_entropy(**self._operands(hidden), labels=labels, **options)
 
     def _log_probs(self, hidden: Tensor, labels: Tensor, options: dict[str, Any]) -> LogProbs:
-        return linear_log_probs(hidden, self.weight, labels, self.bias, **self._layout, **options)
+        return linear_log_probs(**self._operands(hidden), labels=labels, **options)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits = column_parallel_linear(
-            hidden, self.weight, self.bias, transpose_y=self.transpose_y, **self._layout
+            hidden,
+            self.weight,
+            self.bias,
+            self.group,
+            transpose_y=self.transpose_y,
+            sequence_parallel=self._is_slice(hidden),
+            sequence_axis=self.sequence_axis,
         )
         if self.group is None or not self.gather_output:
             return logits
-        return collectives.gather(logits, self.group, -1, self._placements["weight"].cuts[0].sizes)
+        return gather_features(logits, self._placements["weight"].cuts[0])

@@ -3,18 +3,20 @@
 import paddle
 from paddle import Tensor
 
+from paddle_tp._paddle.autograd import custom_gradient
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import dtype_name, in_static_graph
 from paddle_tp._paddle.tensors import cast, check_tensor, computable, to_host
 from paddle_tp.comm.agreement import Agreement
+from paddle_tp.comm.unchecked import is_unchecked
 
 
 def check_ids(ids: Tensor, vocab: int, group: Group | None) -> None:
     """One small exchange, so that a bad id fails on all of the ranks, which must agree on ids."""
-    with Agreement(group) as agreement:
+    with Agreement(group, "an embedding", skippable=True) as agreement:
         check_tensor("ids", ids, ("int64", "int32"))
         agreement.same(**{"The ids' shape": list(ids.shape)})
-        if not in_static_graph():
+        if not in_static_graph() and not is_unchecked():
             host = to_host(ids, "int64")
             if (outside := host[(host < 0) | (host >= vocab)]).size:
                 raise ValueError(f"ids holds {outside[0]}, outside the vocabulary [0, {vocab}).")
@@ -30,8 +32,20 @@ def partial_embedding(ids: Tensor, weight: Tensor, start: int, vocab: int) -> Te
         return paddle.nn.functional.embedding(ids, weight)
     rows = ids - start
     here = (rows >= 0) & (rows < weight.shape[0])
-    found = computable(paddle.nn.functional.embedding(rows * here.astype(ids.dtype), weight))
-    factor = here.astype(found.dtype)
-    if in_static_graph():  # a graph cannot raise ValueError, so a bad id gives NaN
-        factor = factor / ((ids >= 0) & (ids < vocab)).astype(found.dtype)
+    found = paddle.nn.functional.embedding(rows * here.astype(ids.dtype), weight)
+    if not in_static_graph():
+        return zero_unless(found, here)
+    found = computable(found)
+    # A graph cannot raise ValueError, so a bad id gives NaN.
+    factor = here.astype(found.dtype) / ((ids >= 0) & (ids < vocab)).astype(found.dtype)
     return cast(found * factor.unsqueeze(-1), dtype_name(weight))
+
+
+def zero_unless(x: Tensor, keep: Tensor) -> Tensor:
+    """[..., H] with zeros where `keep`, [...], is false. Unlike a product, it saves no `x`."""
+
+    def masked(x: Tensor) -> Tensor:
+        wide = computable(x)
+        return cast(wide * keep.astype(wide.dtype).unsqueeze(-1), dtype_name(x))
+
+    return custom_gradient(masked, lambda gradient: [masked(gradient)], [x])

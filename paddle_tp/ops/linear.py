@@ -2,7 +2,7 @@
 
 A column-parallel linear followed by a row-parallel one needs no exchange in between. Around such
 a pair the activations are either the same on every rank, or, under sequence parallelism, split
-along axis 0.
+along `sequence_axis`.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from paddle import Tensor
 from paddle_tp import _checks
 from paddle_tp._paddle.autograd import Gradients, custom_gradient, needs_gradient
 from paddle_tp._paddle.groups import Group
-from paddle_tp._paddle.modes import dtype_name, entry_point, is_tensor, without_amp
+from paddle_tp._paddle.modes import dtype_name, entry_point, in_static_graph, is_tensor, without_amp
 from paddle_tp._paddle.tensors import cast, computable
 from paddle_tp._pending import Pending, ready
 from paddle_tp.comm import collectives, transport
@@ -37,6 +37,7 @@ def column_parallel_linear(
     transpose_y: bool = False,
     gather_output: bool = False,
     sequence_parallel: bool = False,
+    sequence_axis: int = 0,
     sizes: Sequence[int] | None = None,
 ) -> Tensor:
     """[..., K] @ [K, M / P] + [M / P] -> [..., M / P], or [..., M] with `gather_output`.
@@ -44,44 +45,19 @@ def column_parallel_linear(
     `x` is the same on every rank, so backward sums its gradient: one all-reduce, which runs during
     the weight gradient's matmul.
 
-    With `sequence_parallel`, `x` is this rank's slice of axis 0, and the result has all tokens.
-    Forward gathers `x` and saves only the slice. Backward gathers it again during the first
-    matmul, and reduce-scatters its gradient during the second. `sizes`, the ranks' slices, saves
-    a small exchange for which the host must wait.
+    With `sequence_parallel`, `x` is this rank's slice of `sequence_axis`, and the result has all
+    tokens. Forward gathers `x` and saves only the slice. Backward gathers it again during the
+    first matmul, and reduce-scatters its gradient during the second. `sizes`, the ranks' slices,
+    saves a small exchange for which the host must wait. With a frozen weight `x` is not saved.
     """
     check_linear(("x", "weight"), x, weight, bias, _checks.flag("transpose_y", transpose_y))
     if (group := check_group(group)) is None:
         return linear(x, weight, bias, transpose_y)
-    x, slices = cast(x, product_dtype(x, weight)), None
+    axis, slices = 0, None
     if _checks.flag("sequence_parallel", sequence_parallel):
-        _check_token_axis(x)
-        slices = collectives.sizes_of_parts(x, group, 0, sizes)[1]
-    wanted = [needs_gradient(tensor) for tensor in (x, weight, bias)]
-
-    def whole(x: Tensor, slices: transport.Sizes) -> Pending[Tensor]:
-        return ready(x) if slices is None else transport.start_all_gather(x, group, 0, slices)
-
-    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, _: Tensor | None) -> Tensor:
-        return linear(whole(x, slices).wait(), weight, bias, transpose_y)
-
-    def backward(dy: Tensor, x: Tensor, weight: Tensor, _: Tensor, traced: Tensor) -> Gradients:
-        parts = slices if traced is None else traced
-        gathering = whole(x, parts) if wanted[1] else None
-        summing = of_weight = None
-        if wanted[0]:
-            share = cast(product(dy, weight, transpose_b=not transpose_y), dtype_name(x))
-            if parts is None:
-                summing = transport.start_all_reduce(share, group, overwrite=True)
-            else:
-                summing = transport.start_reduce_scatter(share, group, 0, parts)
-        if gathering is not None:
-            x = gathering.wait()
-            of_weight = token_product(dy, x) if transpose_y else token_product(x, dy)
-        of_bias = token_sum(dy) if wanted[2] else None
-        return [summing and summing.wait(), of_weight, of_bias, None]
-
-    inputs = [x, weight, bias, slices if is_tensor(slices) else None]
-    y = custom_gradient(forward, backward, inputs, save_inputs=True)
+        axis = token_axis(x, sequence_axis)
+        slices = collectives.sizes_of_parts(x, group, axis, sizes, "column_parallel_linear")[1]
+    y = _shard_linear(x, weight, bias, transpose_y, group, axis, slices)
     return collectives.gather(y, group, axis=-1) if gather_output else y
 
 
@@ -93,22 +69,67 @@ def row_parallel_linear(
     group: Group | None,
     *,
     sequence_parallel: bool = False,
+    sequence_axis: int = 0,
     sizes: Sequence[int] | None = None,
 ) -> Tensor:
     """[..., K / P] @ [K / P, M] + [M] -> [..., M]. One all-reduce forward.
 
     The bias is whole, and is added once, after the sum. With `sequence_parallel` the result is
-    this rank's slice of axis 0, by `sizes` or else as in `shard_range`: one reduce-scatter
-    forward, and backward one all-gather and a small all-reduce for the bias.
+    this rank's slice of `sequence_axis`, by `sizes` or else as in `shard_range`: one
+    reduce-scatter forward, and backward one all-gather and a small all-reduce for the bias.
     """
     check_linear(("x", "weight"), x, weight, bias, False)
     if (group := check_group(group)) is None:
         return linear(x, weight, bias)
-    y = linear(x, weight, None)
+    y = linear(x, weight, None) if in_static_graph() else _shard_linear(x, weight, None, False)
     if _checks.flag("sequence_parallel", sequence_parallel):
-        _check_token_axis(x)
-        return add_bias(collectives.reduce_scatter(y, group, 0, sizes), bias, [group])
+        y = collectives.reduce_scatter(y, group, token_axis(x, sequence_axis), sizes)
+        return add_bias(y, bias, [group])
     return add_bias(collectives.all_reduce(y, group), bias, [])
+
+
+def _shard_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transpose_y: bool,
+    group: Group | None = None,
+    axis: int = 0,
+    slices: transport.Sizes = None,
+) -> Tensor:
+    """`linear` that saves only what backward needs, and sums the gradient of `x` over `group`."""
+    x = cast(x, product_dtype(x, weight))
+    dtype = dtype_name(x)
+    wanted = [needs_gradient(tensor) for tensor in (x, weight, bias)]
+
+    def whole(x: Tensor, slices: transport.Sizes) -> Pending[Tensor]:
+        return ready(x) if slices is None else transport.start_all_gather(x, group, axis, slices)
+
+    def summed(share: Tensor, slices: transport.Sizes) -> Pending[Tensor]:
+        if group is None:
+            return ready(share)
+        if slices is None:
+            return transport.start_all_reduce(share, group, overwrite=True)
+        return transport.start_reduce_scatter(share, group, axis, slices)
+
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, _: Tensor | None) -> Tensor:
+        return linear(whole(x, slices).wait(), weight, bias, transpose_y)
+
+    def backward(dy: Tensor, x: Tensor, weight: Tensor, _: Tensor, traced: Tensor) -> Gradients:
+        parts = slices if traced is None else traced
+        gathering = whole(x, parts) if wanted[1] else None
+        summing = of_weight = None
+        if wanted[0]:
+            summing = summed(cast(product(dy, weight, transpose_b=not transpose_y), dtype), parts)
+        if gathering is not None:
+            x = gathering.wait()
+            of_weight = token_product(dy, x) if transpose_y else token_product(x, dy)
+        of_bias = token_sum(dy) if wanted[2] else None
+        return [summing and summing.wait(), of_weight, of_bias, None]
+
+    inputs = [x, weight, bias, slices if is_tensor(slices) else None]
+    saved = [wanted[1], wanted[0], False, True]
+    return custom_gradient(forward, backward, inputs, save_inputs=saved)
 
 
 def add_bias(y: Tensor, bias: Tensor | None, token_groups: Sequence[Group | None]) -> Tensor:
@@ -121,6 +142,9 @@ def add_bias(y: Tensor, bias: Tensor | None, token_groups: Sequence[Group | None
         return cast(total, dtype_name(y))
 
 
-def _check_token_axis(x: Tensor) -> None:
-    if len(x.shape) < 2:
-        raise ValueError(f"sequence_parallel=True needs a token axis, but x is {list(x.shape)}.")
+def token_axis(x: Tensor, axis: int, name: str = "sequence_axis") -> int:
+    """`axis`, made non-negative. It may be any axis of `x` but the last, which holds features."""
+    ndim = len(x.shape)
+    if not -ndim <= _checks.integer(name, axis) < ndim or axis % ndim == ndim - 1:
+        raise ValueError(f"{name}={axis} must be a token axis, but the shape is {list(x.shape)}.")
+    return axis % ndim

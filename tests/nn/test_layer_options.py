@@ -1,0 +1,177 @@
+"""Packed weights, batch-first slices, decoding from a head, copies, and building together."""
+
+import copy
+
+import numpy as np
+import paddle
+import pytest
+import torch
+from paddle.nn.initializer import Assign
+
+import paddle_tp as tp
+from paddle_tp import nn
+from paddle_tp._tools.workloads import saved_bytes
+from paddle_tp.comm import agreement
+from paddle_tp.comm.placement import placement_of
+from paddle_tp.comm.unchecked import unchecked
+from paddle_tp.ops import embedding
+from support import reference
+from support.cases import assert_close, even_sizes, numbers, own, tensor
+from support.twins import normal
+
+pytestmark = pytest.mark.on(1, 3)
+BATCH_FIRST = {"sequence_parallel": True, "sequence_axis": 1}
+
+
+def sliced(array, axis, group):
+    return own(array, axis, even_sizes(array.shape[axis], group), group)
+
+
+def assert_gradient(parameter, leaf):
+    assert_close(placement_of(parameter).join(parameter.grad), leaf.grad)
+
+
+def head_and_weight(**options):
+    (weight,) = normal((6, 11), seed=2)
+    return nn.ParallelLMHead(6, 11, Assign(weight), **options), weight
+
+
+@pytest.mark.parametrize("time", [5, 1])
+def test_a_batch_first_model_with_a_packed_mlp_matches_dense(time):
+    arrays = normal((11, 6), (6, 14), (7, 6))
+    table = nn.VocabParallelEmbedding(11, 6, Assign(arrays[0]), **BATCH_FIRST)
+    up = nn.ColumnParallelLinear(
+        6, 14, Assign(arrays[1]), gather_output=False, parts=2, **BATCH_FIRST
+    )
+    down = nn.RowParallelLinear(7, 6, Assign(arrays[2]), input_is_parallel=True, **BATCH_FIRST)
+    ids = np.arange(2 * time).reshape(2, time)
+    gate, value = up(table(tensor(ids))).chunk(2, -1)
+    loss = table.tied_head()(down(gate.tanh() * value), tensor(ids), shift=time > 1)
+    loss.backward()
+
+    leaves = [reference.leaf(array) for array in arrays]
+    gate, value = (leaves[0][ids] @ leaves[1]).chunk(2, -1)
+    logits = (gate.tanh() * value) @ leaves[2] @ leaves[0].T
+    expected = reference.cross_entropy(logits, ids, shift=time > 1)
+    expected.backward()
+    assert_close(loss, expected)
+    for layer, leaf in zip((table, up, down), leaves, strict=True):
+        assert_gradient(layer.weight, leaf)
+
+
+def test_a_packed_layer_gathers_its_output_and_state_in_the_dense_order():
+    dense = paddle.nn.Linear(4, 20, bias_attr=Assign(np.arange(20.0)))
+    layer = nn.ColumnParallelLinear.from_dense(dense, parts=[8, 6, 6], block_size=2)
+    x, upstream = map(tensor, normal((3, 4), (3, 20)))
+    for each in (dense, layer):
+        each(x).backward(upstream)
+    assert_close(layer(x), numbers(dense(x)))
+    for name, value in nn.dense_state_dict(layer).items():
+        shard, whole = getattr(layer, name), getattr(dense, name)
+        assert_close(value, numbers(whole), 0)
+        assert_close(placement_of(shard).join(shard.grad), numbers(whole.grad))
+    for block in placement_of(layer.bias).blocks:
+        (start,), (size,) = block.dense_offset, block.shape
+        assert block.of(layer.bias).tolist() == list(range(start, start + size))
+
+
+@pytest.mark.parametrize("parts", [3, [4, 4], 10**12])
+def test_parts_must_make_up_the_outputs(parts):
+    with pytest.raises(ValueError, match="out_features=20 does not consist of parts="):
+        nn.ColumnParallelLinear(4, 20, parts=parts)
+
+
+@pytest.mark.parametrize(("split", "time"), [(1, 5), (1, 2), (0, 5)])
+def test_a_head_decodes_from_slices_as_the_dense_one_does(group, split, time):
+    head, weight = head_and_weight(sequence_parallel=True, sequence_axis=split)
+    (whole,) = normal((2, time, 6))
+    hidden, best = tensor(sliced(whole, split, group), trainable=True), (whole @ weight).argmax(-1)
+    assert head.sample(hidden, top_k=1).tolist() == best.tolist()
+    log_probs, ids = head.top_k(hidden, 2)
+    expected = torch.tensor(whole @ weight).log_softmax(-1).topk(2)
+    assert ids.tolist() == expected.indices.tolist()
+    assert_close(log_probs, expected.values)
+
+    last = head.last_hidden(hidden, axis=1)
+    assert_close(last, whole[:, -1])
+    assert head.sample(last, top_k=1).tolist() == best[:, -1].tolist()
+    head(last).sum().backward()
+    gradient = np.zeros_like(whole)
+    gradient[:, -1] = weight.sum(1)
+    if 0 not in hidden.shape:
+        assert_close(hidden.grad, sliced(gradient, split, group), floor=1)
+
+
+@pytest.mark.parametrize("label_shape", [(2, 3), (2, 3, 1)])
+def test_fleets_cross_entropy_takes_uneven_slices(group, label_shape):
+    (whole,), labels = normal((2, 3, 11)), np.array([[0, 10, 7], [4, 7, 9]])
+    logits, leaf = tensor(sliced(whole, 2, group), trainable=True), reference.leaf(whole)
+    loss = nn.ParallelCrossEntropy(ignore_index=7)(logits, tensor(labels.reshape(label_shape)))
+    expected = reference.cross_entropy(leaf, labels, ignore_index=7, reduction="none")
+    loss.sum().backward()
+    expected.sum().backward()
+    assert_close(loss, expected[..., None])
+    assert_close(logits.grad, sliced(leaf.grad.numpy(), 2, group))
+
+
+def test_a_deep_copy_has_its_own_shards_on_the_same_ranks(group):
+    table = nn.VocabParallelEmbedding(11, 6, sequence_parallel=True)
+    model = paddle.nn.Sequential(table, nn.RMSNorm(6, sequence_parallel=True), table.tied_head())
+    twin, ids = copy.deepcopy(model), paddle.arange(5)
+    before = numbers(model(ids))
+    table.weight.set_value(table.weight * 2)
+    assert_close(twin(ids), before, 0)
+    assert twin[0].weight is twin[2].weight and twin[0].group is group
+    assert placement_of(twin[0].weight) is placement_of(table.weight)
+    assert getattr(twin[0].weight, "split_axis", None) == (0 if group else None)
+
+
+def test_an_initializer_may_have_the_shape_of_the_shard_as_in_fleet(group):
+    (whole,) = normal((4, 7))
+    layer = nn.ColumnParallelLinear(4, 7, Assign(sliced(whole, 1, group)))
+    assert_close(layer(paddle.eye(4)), whole)
+
+
+@pytest.mark.on(3)
+@pytest.mark.parametrize(
+    ("odd_one", "message"),
+    [
+        ({"weight_attr": Assign(np.ones((4, 5)))}, r"initializer .* has shape \[4, 5\]"),
+        ({"block_size": 0}, "block_size"),
+        ({"in_features": 5}, "dense shape of weight must be the same on every rank"),
+        ({"parts": 2}, "split of weight must be the same on every rank"),
+    ],
+    ids=["initializer", "argument", "shape", "split"],
+)
+def test_a_layer_that_one_rank_cannot_build_fails_on_all(group, odd_one, message):
+    arguments = {"in_features": 4, "out_features": 6} | (odd_one if group.rank == 1 else {})
+    with pytest.raises(ValueError, match=message):
+        nn.ColumnParallelLinear(**arguments)
+
+
+@pytest.mark.on(3)
+def test_unchecked_layers_read_nothing_on_the_host(monkeypatch):
+    model = paddle.nn.Sequential(
+        nn.VocabParallelEmbedding(11, 6, **BATCH_FIRST),
+        nn.ColumnParallelLinear(6, 7, **BATCH_FIRST),
+        nn.RowParallelLinear(7, 6, **BATCH_FIRST),
+        nn.ParallelLMHead(6, 11, **BATCH_FIRST),
+    )
+    ids = paddle.arange(6).reshape([1, 6])
+    expected = numbers(model(ids))
+    monkeypatch.delattr(agreement, "_exchange")
+    monkeypatch.delattr(embedding, "to_host")
+    with unchecked():
+        logits = model(ids)
+    logits.sum().backward()
+    assert_close(logits, expected, 0)
+
+
+@pytest.mark.on(3)
+def test_a_frozen_linear_saves_no_input_and_an_embedding_no_output(group):
+    x = tensor(np.ones((50, 6)), trainable=True)
+    for layer in (nn.ColumnParallelLinear(6, 6), nn.RowParallelLinear(6, 6)):
+        layer.weight.trainable = False
+        assert saved_bytes(lambda layer=layer: layer(x)) == 0
+    table, ids = tp.nn.VocabParallelEmbedding(11, 64), paddle.zeros([50], "int64")
+    assert saved_bytes(lambda: table(ids)) <= 50 * 8
