@@ -1,4 +1,4 @@
-"""Runs a job on ranks of this machine, passes on their events, and reports who failed."""
+"""Starts ranks on this machine through `paddle.distributed.launch`, and reports who failed."""
 
 import json
 import os
@@ -8,27 +8,25 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import paddle_tp
-from paddle_tp._tools.environment import rank_environments
-from paddle_tp._tools.guard import guarded_group
+from paddle_tp._tools import lifeline
 
 _SCRIPT = """\
-import os, sys
-os.setpgid(0, {group})
+import sys
 sys.path += {paths!r}
 from paddle_tp._paddle.mkl import use_full_speed
-from paddle_tp._tools.launch import serve
+from paddle_tp._tools import launch, lifeline
+lifeline.watch({folder!r} + "/lifeline")
 use_full_speed()
 from {module} import {function} as job
-serve(job, {folder!r})
+launch.serve(job, {folder!r})
 """
-_POLL_SECONDS = 0.05
-# A rank can notice that its peer has died, and fail, before the peer is seen to have ended.
-_GRACE_SECONDS = 1
+_GRACE_SECONDS = 30
 
 # A job runs on every rank, with its settings and a function that sends an event to the parent.
 Report = Callable[[dict[str, Any]], None]
@@ -37,6 +35,13 @@ Job = Callable[[dict[str, Any], Report], None]
 
 class CommandError(Exception):
     """A failure whose message is all that the user needs."""
+
+    @property
+    def gist(self) -> str:
+        """One line: the exception of a rank's traceback, or else the first."""
+        first, *rest = str(self).strip().splitlines()
+        unindented = [line for line in rest if line and not line[0].isspace()]
+        return unindented[0] if "Traceback" in first and unindented else first
 
 
 def launch(
@@ -57,19 +62,33 @@ def launch(
     """
     module, function = job.split(":")
     paths = [str(Path(paddle_tp.__file__).parent.parent), *([path] if path else [])]
-    with tempfile.TemporaryDirectory(prefix="paddle-tp-") as name, guarded_group(name) as group:
+    with tempfile.TemporaryDirectory(prefix="paddle-tp-") as name:
         folder = Path(name)
         (folder / "settings.json").write_text(json.dumps(settings))
         (folder / "events").touch()
         script = folder / "rank.py"
-        source = _SCRIPT.format(
-            group=group.id, paths=paths, module=module, function=function, folder=name
+        script.write_text(
+            _SCRIPT.format(paths=paths, module=module, function=function, folder=name), "utf-8"
         )
-        script.write_text(source, "utf-8")
-        for rank, variables in enumerate(rank_environments(ranks, folder)):
-            command = [python, "-u", str(script)]
-            group.start(command, variables | dict(environment or {}), folder / f"log.{rank}")
-        _follow(group.members, folder, on_event, timeout)
+        command = [python, "-u", str(script)]
+        if ranks > 1:
+            command[1:1] = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
+            command[-1:-1] = ["--nproc_per_node", str(ranks), "--log_dir", name]
+        with ExitStack() as stack, lifeline.held(f"{name}/lifeline"):
+            with (folder / "output").open("wb") as output:
+                process = subprocess.Popen(
+                    command,
+                    env=_environment(ranks) | dict(environment or {}),
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                )
+            stack.callback(_stop, process)  # after the lifeline, so that it need not wait for ranks
+            finished = _follow(process, folder / "events", on_event, timeout)
+        if not finished:
+            raise CommandError(f"The ranks did not finish in {timeout} s.\n{_logs(folder)}")
+        if process.returncode or len(list(folder.glob("done.*"))) != ranks:
+            raise CommandError(_diagnosis(folder, process.returncode))
 
 
 def serve(job: Job, name: str) -> None:
@@ -95,57 +114,83 @@ def _describe(error: Exception) -> str:
     return str(error) if isinstance(error, CommandError) else traceback.format_exc()
 
 
+def _environment(ranks: int) -> dict[str, str]:
+    # A surrounding job's rank numbers must not leak in, and loopback needs no proxy.
+    inherited = (
+        "PADDLE_TRAINER",
+        "PADDLE_MASTER",
+        "PADDLE_NNODES",
+        "PADDLE_BACKUP_ENV_PATH",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+    )
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(inherited) and name.lower() not in ("http_proxy", "https_proxy")
+    }
+    if not environment.get("CUDA_VISIBLE_DEVICES", "unset") and ranks > 1:
+        # The launcher cannot parse an empty list. Gloo keeps the ranks on the CPU all the same.
+        del environment["CUDA_VISIBLE_DEVICES"]
+        environment["PADDLE_DISTRI_BACKEND"] = "gloo"
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        environment[name] = loopback
+    environment.setdefault("OMP_NUM_THREADS", "1")
+    # Below the ports that the kernel hands out, so that no other socket takes the chosen one.
+    environment.setdefault("PORT_RANGE", "20000:32000")
+    return environment
+
+
 def _follow(
-    ranks: Sequence[subprocess.Popen[bytes]], folder: Path, on_event: Report, timeout: float | None
-) -> None:
-    """Pass on events until all ranks have ended. Raises if one fails, or if the time runs out."""
-    start, failed_at, pending = time.monotonic(), None, b""
-    with (folder / "events").open("rb") as events:
-        while True:
-            now, statuses = time.monotonic(), [process.poll() for process in ranks]
+    process: subprocess.Popen[bytes], path: Path, on_event: Report, timeout: float | None
+) -> bool:
+    """Pass on events until the process ends. False if the time ran out first."""
+    start, pending = time.monotonic(), b""
+    with path.open("rb") as events:
+        while timeout is None or time.monotonic() - start < timeout:
+            ended = process.poll() is not None
             *lines, pending = (pending + events.read()).split(b"\n")
             for line in lines:
                 on_event(json.loads(line))
-            failures = {
-                rank: status
-                for rank, status in enumerate(statuses)
-                if status or (status == 0 and not (folder / f"done.{rank}").exists())
-            }
-            if failures:
-                failed_at = failed_at or now
-                if None not in statuses or now - failed_at > _GRACE_SECONDS:
-                    raise CommandError(_diagnosis(folder, failures))
-            elif None not in statuses:
-                return
-            elif timeout is not None and now - start > timeout:
-                logs = "\n".join(_log(folder, rank) for rank in range(len(ranks)))
-                raise CommandError(f"The ranks did not finish in {timeout} s.\n{logs}")
-            time.sleep(_POLL_SECONDS)
+            if ended:
+                return True
+            time.sleep(0.02)
+    return False
 
 
-def _diagnosis(folder: Path, failures: Mapping[int, int]) -> str:
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        process.terminate()
+        try:
+            process.wait(_GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def _diagnosis(folder: Path, status: int) -> str:
     """The first failure. Those after it are mostly ranks that lost their peer."""
-    paths = [path for rank in failures if (path := folder / f"error.{rank}").exists()]
-    paths.sort(key=lambda path: path.stat().st_mtime_ns)
-    errors = {int(path.suffix[1:]): path.read_text("utf-8").strip() for path in paths}
-    silent = [rank for rank in failures if rank not in errors]
-    causes = [rank for rank, text in errors.items() if "gloo/transport" not in text]
-    if causes or not silent:
-        rank = (causes or list(errors))[0]
-        return f"Rank {rank} failed: {errors[rank]}"
+    errors = sorted(folder.glob("error.*"), key=lambda path: path.stat().st_mtime_ns)
+    texts = [(path.suffix[1:], path.read_text("utf-8").strip()) for path in errors]
+    for rank, text in texts:
+        if "gloo/transport" not in text:
+            return f"Rank {rank} failed: {text}"
+    silent = [
+        log
+        for log in sorted(folder.glob("workerlog.*"))
+        if not any((folder / f"{kind}{log.suffix}").exists() for kind in ("error", "done"))
+    ]
+    ranks = ", ".join(log.suffix[1:] for log in silent) or "0"
+    how = f"exit status {status}"
+    if -status % 256 == signal.SIGKILL:  # the launcher exits with its rank's negative status
+        how = "it was killed, as happens when the machine runs out of memory"
+    return f"Rank {ranks} ended without a Python error ({how}).\n" + _logs(folder, silent)
+
+
+def _logs(folder: Path, logs: list[Path] | None = None) -> str:
+    logs = logs or sorted(folder.glob("workerlog.*")) or [folder / "output"]
     return "\n".join(
-        f"Rank {rank} ended without a Python error ({_ending(failures[rank])}).\n"
-        + _log(folder, rank)
-        for rank in silent
+        f"--- the end of {log.name} ---\n{log.read_text('utf-8', 'replace')[-3000:]}"
+        for log in logs
     )
-
-
-def _ending(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "it was killed, as happens when the machine runs out of memory"
-    return f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"status {status}"
-
-
-def _log(folder: Path, rank: int) -> str:
-    text = (folder / f"log.{rank}").read_text("utf-8", "replace")
-    return f"--- the end of rank {rank}'s output ---\n{text[-3000:]}"

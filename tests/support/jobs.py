@@ -24,14 +24,12 @@ def environment_job(settings, report):
 
 
 def failing_job(settings, report):
-    """Rank 1 ends as `how` says. Rank 0 would wait for ever."""
-    if os.environ["PADDLE_TRAINER_ID"] == "0":
+    """The last rank ends as `how` says. Any other would wait for ever."""
+    if int(os.environ.get("PADDLE_TRAINER_ID", 0)) < settings["ranks"] - 1:
         time.sleep(600)
     print("last words")
     if settings["how"] == "exit":
         sys.exit(0)
-    if settings["how"].startswith("SIG"):
-        os.kill(os.getpid(), getattr(signal, settings["how"]))
     raise {"error": KeyError, "memory": MemoryError}[settings["how"]]("the cause")
 
 
@@ -52,5 +50,5 @@ def stuck_job(settings, report):
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     child = subprocess.Popen(["sleep", "600"])
-    report({"pids": [os.getpid(), child.pid], "folder": str(Path(sys.argv[0]).parent)})
+    report({"pids": [os.getpid(), child.pid, os.getppid()]})
     ctypes.PyDLL(None).sleep(600)

@@ -1,5 +1,6 @@
-"""Ranks start as under Paddle's launcher, a failure names its rank, and no rank is left behind."""
+"""A failure names its rank and its cause, and no rank is left behind."""
 
+import itertools
 import json
 import os
 import signal
@@ -9,13 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from paddle.distributed.launch.context import Context
-from paddle.distributed.launch.context import device as devices
-from paddle.distributed.launch.controllers import controller as controllers
-from paddle.distributed.launch.controllers.collective import CollectiveController
 
-from paddle_tp._paddle import modes
-from paddle_tp._tools.environment import rank_environments
 from paddle_tp._tools.launch import CommandError
 from support.jobs import abandoning_job, environment_job, failing_job, run_job, stuck_job
 
@@ -29,20 +24,20 @@ from paddle_tp.cli.main import main
 
 def run(arguments):
     show = lambda event: print(json.dumps(event), flush=True)
-    launch("support.jobs:stuck_job", {}, 2, show, path=sys.argv[1])
+    launch("support.jobs:stuck_job", {}, int(sys.argv[2]), show, path=sys.argv[1])
 
 sys.modules["paddle"] = types.SimpleNamespace(__version__="3.3.1")
-sys.modules["paddle_tp._paddle.modes"] = types.SimpleNamespace(device_type=lambda: "cpu")
 sys.modules["paddle_tp.cli.check"] = types.SimpleNamespace(run=run)
 sys.exit(main(["check"]))
 """
 
 
-def start_stuck_command(*prefix):
-    command = [*prefix, sys.executable, "-c", STUCK_COMMAND, str(Path(__file__).parents[1])]
+def start_stuck_command(ranks, *prefix):
+    command = ["env", "--default-signal", *prefix, sys.executable, "-c", STUCK_COMMAND]
+    command += [str(Path(__file__).parents[1]), str(ranks)]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
     with process.stdout:
-        return process, [json.loads(process.stdout.readline()) for _ in range(2)]
+        return process, [json.loads(process.stdout.readline()) for _ in range(ranks)]
 
 
 def is_running(pid):
@@ -57,13 +52,18 @@ def assert_nothing_is_left(events):
     while any(map(is_running, pids)) and time.monotonic() < deadline:
         time.sleep(0.02)
     assert pids and not any(map(is_running, pids))
-    assert not Path(events[0]["folder"]).exists()
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM", "SIGKILL", "SIGUSR1"])
-def test_no_rank_outlives_the_command(name, send):
-    process, events = start_stuck_command("env", "--default-signal")
+@pytest.mark.parametrize(
+    ("ranks", "name", "send"),
+    [
+        *itertools.product([1], ["SIGHUP", "SIGTERM", "SIGKILL", "SIGUSR1"], [os.kill, os.killpg]),
+        (2, "SIGHUP", os.killpg),  # a terminal closes, which also kills Paddle's launcher
+        (2, "SIGKILL", os.kill),
+    ],
+)
+def test_no_rank_outlives_the_command(ranks, name, send):
+    process, events = start_stuck_command(ranks)
     assert all(is_running(pid) for event in events for pid in event["pids"])
     send(process.pid, number := getattr(signal, name))
     assert process.wait(30) in (128 + number, -number)
@@ -71,7 +71,7 @@ def test_no_rank_outlives_the_command(name, send):
 
 
 def test_a_command_under_nohup_survives_a_hangup():
-    process, events = start_stuck_command("env", "--default-signal", "nohup")
+    process, events = start_stuck_command(1, "nohup")
     process.send_signal(signal.SIGHUP)
     with pytest.raises(subprocess.TimeoutExpired):
         process.wait(0.5)
@@ -80,59 +80,35 @@ def test_a_command_under_nohup_survives_a_hangup():
     assert_nothing_is_left(events)
 
 
-def test_ranks_that_take_too_long_are_stopped():
+def test_a_rank_that_takes_too_long_is_stopped():
     with pytest.raises(CommandError, match=r"did not finish in 0\.3 s"):
-        run_job(stuck_job, {}, 2, timeout=0.3)
+        run_job(stuck_job, {}, 1, timeout=0.3)
 
 
 @pytest.mark.parametrize(
-    ("how", "message"),
+    ("ranks", "how", "gist"),
     [
-        ("error", "Rank 1 failed: Traceback.*KeyError: 'the cause'"),
-        ("memory", "Rank 1 failed: It ran out of memory. the cause$"),
-        ("exit", r"Rank 1 ended without a Python error \(status 0\).*last words"),
-        ("SIGUSR2", "Rank 1 ended without a Python error .signal 12, .*last words"),
+        (2, "error", "KeyError: 'the cause'"),
+        (1, "memory", "Rank 0 failed: It ran out of memory. the cause"),
+        (1, "exit", "Rank 0 ended without a Python error (exit status 0)."),
     ],
 )
-def test_a_rank_that_fails_is_named_and_its_peer_stopped(how, message):
-    with pytest.raises(CommandError, match=f"(?s)^{message}"):
-        run_job(failing_job, {"how": how}, 2)
+def test_a_rank_that_fails_is_named_with_its_cause(ranks, how, gist):
+    with pytest.raises(CommandError, match=f"^Rank {ranks - 1} ") as caught:
+        run_job(failing_job, {"how": how, "ranks": ranks}, ranks)
+    assert caught.value.gist == gist
+    assert ("last words" in str(caught.value)) == (how == "exit")
 
 
 def test_a_killed_rank_is_blamed_and_not_the_peer_that_lost_it():
-    with pytest.raises(CommandError, match=r"^Rank 1 ended without a Python error .it was killed"):
+    with pytest.raises(CommandError, match=r"^Rank 1 ended without a Python error"):
         run_job(abandoning_job, {}, 2)
 
 
 def test_a_surrounding_job_does_not_leak_in(monkeypatch):
-    outer = {"PADDLE_TRAINER_ID": "5", "PADDLE_GLOBAL_SIZE": "8", "MASTER_PORT": "1"}
+    outer = {"PADDLE_TRAINER_ID": "5", "PADDLE_TRAINERS_NUM": "8", "MASTER_PORT": "1"}
     for name, value in outer.items():
         monkeypatch.setenv(name, value)
     (event,) = run_job(environment_job, {}, 1, environment={"OMP_NUM_THREADS": "3"})
     assert event["rank"] == 0 and not set(outer) & set(event["environment"])
     assert event["environment"]["OMP_NUM_THREADS"] == "3"
-
-
-@pytest.mark.parametrize("device", ["cpu", "gpu", "xpu", "npu"])
-def test_ranks_get_the_variables_that_paddles_launcher_sets(device, monkeypatch, tmp_path):
-    """Its controller lays out a job on two pretended devices, and starts nothing."""
-    monkeypatch.setattr(os, "environ", {"PORT_RANGE": "20000:32000"})
-    if device != "cpu":
-        os.environ[f"{device.replace('gpu', 'cuda').upper()}_VISIBLE_DEVICES"] = "3,5"
-    monkeypatch.setattr(devices, "get_all_custom_device_type", lambda: ["npu"] * (device == "npu"))
-    monkeypatch.setattr(modes, "device_type", lambda: device)
-    ours = rank_environments(2, tmp_path)
-
-    options = ["--host", "127.0.0.1", "--nproc_per_node", "2", "--log_dir", str(tmp_path)]
-    monkeypatch.setattr(sys, "argv", ["launch", *options, "script.py"])
-    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
-    monkeypatch.setattr("socket.getfqdn", lambda name: "127.0.0.1")
-    monkeypatch.setattr(controllers, "Watcher", lambda _: None)
-    controller = CollectiveController(Context())
-    controller.build_pod()
-    for own, container in zip(ours, controller.pod.containers, strict=True):
-        theirs = dict(container.env)
-        del theirs["PADDLE_AUTO_CLUSTER"], theirs["POD_NAME"]  # which only the launcher reads
-        for name in ("PADDLE_MASTER", "PADDLE_CURRENT_ENDPOINT", "PADDLE_TRAINER_ENDPOINTS"):
-            assert own[name].count("127.0.0.1:") == theirs.pop(name).count("127.0.0.1:")
-        assert {name: own.get(name) for name in theirs} == theirs
