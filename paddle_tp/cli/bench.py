@@ -7,13 +7,17 @@ from typing import Any
 
 from tqdm import tqdm
 
+from paddle_tp._paddle.modes import device_type
 from paddle_tp._tools.launch import CommandError, launch
+from paddle_tp.cli.limits import bench_bytes, check_memory
 
 CONTENDERS = {
     "floor": "floor (three matmuls)",
     "paddle_tp": "paddle_tp",
     "unfused": "unfused Paddle",
 }
+# How many [tokens, vocab] arrays each holds at once.
+LOGITS_HELD = {"floor": 1, "paddle_tp": 0, "unfused": 3}
 
 
 def run(arguments: Namespace) -> int:
@@ -22,12 +26,14 @@ def run(arguments: Namespace) -> int:
     for name in tqdm(CONTENDERS, "measuring", leave=False, disable=None):
         job = settings | {"name": name, "repeats": 3}
         try:
+            if device_type() == "cpu":  # a device's allocator refuses by itself
+                check_memory("It", bench_bytes(arguments, LOGITS_HELD[name]))
             launch("paddle_tp._tools.workloads:job", job, 1, results[name].update)
         except CommandError as error:
             if name == "paddle_tp":
                 raise
             # The others hold the full logits, and may well run out of memory where we do not.
-            results[name] = {"error": str(error).strip().splitlines()[-1]}
+            results[name] = {"error": error.gist}
     floor = results["floor"].get("seconds")
     summary = settings | {
         "backend": results["paddle_tp"]["backend"],

@@ -12,11 +12,14 @@ from paddle_tp import __version__
 from paddle_tp._paddle.mkl import use_full_speed
 from paddle_tp._requirements import PaddleMissingError, require_paddle
 from paddle_tp._tools.launch import CommandError
+from paddle_tp.cli.limits import refuse_oversized
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, got {text!r}")
+    if int(text) > sys.maxsize:
+        raise argparse.ArgumentTypeError(f"must be at most {sys.maxsize}, got {text}")
     return int(text)
 
 
@@ -75,15 +78,17 @@ def parser() -> argparse.ArgumentParser:
     demo.add_argument("--save", metavar="DIR", help="write a checkpoint at the end")
     demo.add_argument("--resume", metavar="DIR", help="go on from a checkpoint of any layout")
 
-    check = command("check", "hold every back end against a dense reference")
-    check.add_argument("--tensor", type=positive, metavar="T", help="ranks to shard over (2)")
+    check = command("check", "compare the head, layers and pipelines with dense references")
+    check.epilog = "With neither degree, each is 2 as far as the devices allow."
+    check.add_argument("--tensor", type=positive, metavar="T", help="tensor-parallel ranks (1)")
+    check.add_argument("--pipeline", type=positive, metavar="P", help="stages (1)")
 
     bench = command("bench", "measure time and peak memory beside the floor and unfused Paddle")
     for name, default in (("tokens", 2048), ("hidden", 576), ("vocab", 49152)):
         bench.add_argument(f"--{name}", type=positive, default=default, help=f"({default})")
     dtypes = ["float32", "float64", "bfloat16", "float16"]
     bench.add_argument("--dtype", choices=dtypes, default="float32")
-    for each in (demo, bench):
+    for each in (demo, check, bench):
         each.add_argument("--json", action="store_true", help="end with one line of JSON")
 
     run = command("run", "run a training command with the head of every Trainer's model fused")
@@ -119,6 +124,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command != "run":  # which leaves Paddle and signals to the user's program
             warnings.filterwarnings("ignore", "No ccache found")  # Paddle's, of no concern here
             _unwind_on(signal.SIGTERM, signal.SIGHUP)
+            refuse_oversized(arguments)
             require_paddle()
         return importlib.import_module(f"paddle_tp.cli.{arguments.command}").run(arguments)
     except (CommandError, PaddleMissingError) as error:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from paddle_tp._tools.devices import check_ranks, default_ranks
 from paddle_tp._tools.launch import CommandError, launch
 from paddle_tp.cli.demo.gpt import BLOCKS, HEADS
 from paddle_tp.cli.demo.text import Corpus, read_text
 from paddle_tp.cli.demo.train import SAMPLES
+from paddle_tp.cli.devices import check_ranks, default_ranks
 from paddle_tp.comm.grid import grid_side
 from paddle_tp.state.checkpoint import read_index
 

@@ -1,4 +1,4 @@
-"""The demo's GPT: one model for every layout, and the place to start copying from.
+"""The demo's GPT: one model for every layout.
 
 Activations are [tokens, features], with the samples one after the other. Whatever the layout,
 attention sees whole samples and whole heads, so it needs no communication.
@@ -92,9 +92,13 @@ def attention(qkv: Tensor) -> Tensor:
     return mixed.transpose([0, 2, 1, 3]).reshape([-1, heads * HEAD_SIZE])
 
 
+def layers_of(layout: str) -> OneAxis | OnGrid:
+    grids = {"2d": Layout.square, "3d": Layout.cube}
+    return OnGrid(grids[layout]()) if layout in grids else OneAxis(layout == "sequence")
+
+
 def build(vocab: int, layout: str = "1d", interleave: int = 1) -> PipelineLM:
     """This rank's part of the model. The head is tied to the embedding."""
-    grids = {"2d": Layout.square, "3d": Layout.cube}
-    kit = OnGrid(grids[layout]()) if layout in grids else OneAxis(layout == "sequence")
+    kit = layers_of(layout)
     layers = [*(LayerDesc(Block, kit) for _ in range(BLOCKS)), kit.norm()]
     return PipelineLM(kit.embedding(vocab), layers, num_virtual_pipeline_stages=interleave)

@@ -1,27 +1,24 @@
 """The demo's text: decoding a user's file, its words as ids, and batches of them."""
 
-import codecs
+import itertools
 import re
+import sys
 import unicodedata
 import zlib
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 
+import chardet
 import numpy as np
 
 from paddle_tp._tools.launch import CommandError
+from paddle_tp.cli.limits import LARGEST_TEXT, check_text_size
 
 LARGEST_VOCABULARY, SMALLEST_VOCABULARY = 4096, 64
 # A word or a sign. Chinese and Japanese have no spaces, so there each character is a word.
 _WORD = re.compile(r"[^\W\u3040-\u30ff\u3400-\u9fff]+|[^\s\ufeff\x1a]")
-# UTF-32's marks begin as UTF-16's do, so they come first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# These are valid ASCII, so they would claim logs that hold terminal escape sequences.
+_ESCAPE_ENCODINGS = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext")
 
 
 def read_text(path: str | None) -> str:
@@ -31,33 +28,31 @@ def read_text(path: str | None) -> str:
 
         return "\n\n".join(topics[name] for name in sorted(topics))
     try:
-        data = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            data = file.read(LARGEST_TEXT + 1)  # a pipe or a device may never end
     except OSError as error:
         raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
-    encoding = _encoding(data)
+    check_text_size(path, len(data))
+    detected = chardet.detect(
+        data,
+        max_bytes=LARGEST_TEXT,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=_ESCAPE_ENCODINGS,
+    )
+    encoding = (detected["encoding"] or "utf-8").upper()
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise CommandError(
-            f"Cannot decode {path}: byte {error.start} is not valid {encoding.upper()}. "
-            "Save the file as UTF-8."
+            f"Cannot decode {path}: byte {error.start} is not valid {encoding}. "
+            "If it is text, save it as UTF-8."
         ) from None
     if "\0" in text:
         raise CommandError(f"Cannot decode {path}: it holds NUL bytes, so it is not a text file.")
     if not _WORD.search(text):
         raise CommandError(f"{path} is empty: there are no words to train on.")
+    print(f"Read {path} as {encoding}.", file=sys.stderr)
     return text
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of its spaces and line ends.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) and max(even, odd) > len(data) / 50:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
 
 
 @dataclass(frozen=True)
@@ -68,15 +63,17 @@ class Corpus:
     @classmethod
     def of(cls, text: str) -> "Corpus":
         """The most frequent words get ids from 1 up, and all others share 0."""
-        words = _WORD.findall(unicodedata.normalize("NFC", text))
-        frequent = Counter(words).most_common(LARGEST_VOCABULARY - 1)
-        index = {word: i for i, (word, _) in enumerate(frequent, 1)}
-        ids = np.array([index.get(word, 0) for word in words], np.int64)
-        return cls(ids, max(len(index) + 1, SMALLEST_VOCABULARY))
+        numbers: dict[str, int] = defaultdict(itertools.count().__next__)  # in order of appearance
+        words = _WORD.finditer(unicodedata.normalize("NFC", text))
+        numbered = np.fromiter((numbers[word[0]] for word in words), np.int32)
+        frequent = np.argsort(-np.bincount(numbered), kind="stable")[: LARGEST_VOCABULARY - 1]
+        ids = np.zeros(len(numbers), np.int64)
+        ids[frequent] = np.arange(1, len(frequent) + 1)
+        return cls(ids[numbered], max(len(frequent) + 1, SMALLEST_VOCABULARY))
 
     @property
     def checksum(self) -> int:
-        return zlib.crc32(self.ids.astype("<i8").tobytes())
+        return zlib.crc32(np.ascontiguousarray(self.ids, "<i8").data)
 
     def batch(self, step: int, samples: int, length: int, held_out: bool = False) -> np.ndarray:
         """[samples, length] ids, fixed by the step. The last twentieth of the text is held out."""

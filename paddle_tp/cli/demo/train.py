@@ -22,7 +22,7 @@ CHUNK_SIZE = 128  # a quarter of a batch; the default would take so small a batc
 
 def job(settings: dict[str, Any], report: Report) -> None:
     hybrid = tp.init(**settings["degrees"])
-    corpus = Corpus(np.load(settings["ids"]), settings["vocab"])
+    corpus = Corpus(np.load(settings["ids"], mmap_mode="r"), settings["vocab"])
     model = gpt.build(corpus.vocab, settings["layout"], settings["interleave"])
     backend = select_backend(None, "float32", device_type()).name
     runner = pipeline.Runner(

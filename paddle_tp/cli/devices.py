@@ -4,6 +4,7 @@ import paddle
 
 from paddle_tp._paddle.modes import device_type
 from paddle_tp._tools.launch import CommandError
+from paddle_tp.cli.limits import check_rank_memory
 
 
 def device_count() -> int | None:
@@ -19,4 +20,5 @@ def default_ranks() -> int:
 def check_ranks(ranks: int) -> int:
     if ranks > (device_count() or ranks):
         raise CommandError(f"This needs {ranks} ranks, but there are {device_count()} devices.")
+    check_rank_memory(ranks)
     return ranks
