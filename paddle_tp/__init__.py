@@ -20,7 +20,8 @@ _EXPORTS = {
     "head.api.counting": ["TokenCount", "count_tokens"],
     "head.api.cross_entropy": ["linear_cross_entropy", "vocab_parallel_cross_entropy"],
     "head.api.decoding": ["linear_sample", "linear_top_k"],
-    "head.api.distillation": ["linear_distillation"],
+    "head.api.distillation": ["linear_distillation", "linear_top_k_distillation"],
+    "head.api.metrics": ["Metrics"],
     "head.api.log_probs": ["LogProbs", "linear_log_probs"],
 }
 _SUBPACKAGES = ["comm", "nn", "ops", "pipeline"]
@@ -29,6 +30,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = [
     "FusedHeadAndCrossEntropy",
     "LogProbs",
+    "Metrics",
     "Patch",
     "TokenCount",
     "comm",
@@ -40,6 +42,7 @@ __all__ = [
     "linear_log_probs",
     "linear_sample",
     "linear_top_k",
+    "linear_top_k_distillation",
     "nn",
     "ops",
     "parallel_linear",
@@ -62,8 +65,9 @@ if TYPE_CHECKING:
     from paddle_tp.head.api.counting import TokenCount, count_tokens
     from paddle_tp.head.api.cross_entropy import linear_cross_entropy, vocab_parallel_cross_entropy
     from paddle_tp.head.api.decoding import linear_sample, linear_top_k
-    from paddle_tp.head.api.distillation import linear_distillation
+    from paddle_tp.head.api.distillation import linear_distillation, linear_top_k_distillation
     from paddle_tp.head.api.log_probs import LogProbs, linear_log_probs
+    from paddle_tp.head.api.metrics import Metrics
 else:
 
     def __getattr__(name: str) -> Any:

@@ -6,10 +6,15 @@ Matmul work, for N tokens that count, in units of 2 N H V flops:
     a reduced loss                    3   gradients are made in forward, and backward scales them
     per-token results, frozen head    2   forward keeps dX for a gradient of 1
     per-token results otherwise       4   backward makes the logits again
+    a per-token loss that is          3   as a reduced loss, and 6 if the expectation is missed
+      expected to be averaged
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 import numpy as np
 import paddle
@@ -21,60 +26,101 @@ from paddle_tp._paddle.autograd import (
     needs_gradient,
     refuse_second_backward,
 )
-from paddle_tp._paddle.modes import device_type
-from paddle_tp._paddle.tensors import is_nonzero
+from paddle_tp._paddle.modes import device_type, dtype_name
+from paddle_tp._paddle.tensors import cast, is_nonzero, sum_dtype
 from paddle_tp.comm import transport
 from paddle_tp.head.core.loop import Differentiable
 from paddle_tp.head.core.sources import LinearSource, PairSource, StoredSource
-from paddle_tp.head.inputs.operands import Head
+from paddle_tp.head.inputs.heads import HeadTensors
 from paddle_tp.head.inputs.plan import Plan
 from paddle_tp.kernels.interface import Array
 from paddle_tp.kernels.portable import accurate_sum
 
 
-def loss(plan: Plan, objective: Differentiable) -> Tensor:
-    """The objective's first result, weighted and reduced as the options say."""
-    if plan.options.reduction == "none":
-        return refuse_second_backward(per_token(plan, objective, 1, 1).reshape(plan.shape))
-    call = _Reduced(plan, objective)
-    return custom_gradient(call.forward, call.backward, call.inputs, save_inputs=call.recomputes)
+@dataclass
+class Expectation:
+    missed: bool = False  # set by a backward pass that had to make the logits again
 
 
-def per_token(plan: Plan, objective: Differentiable, outputs: int, weighted: int) -> Tensor:
-    """The first `outputs` results as [outputs, all tokens], 0 where a token does not count.
+_expectation: ContextVar[Expectation | None] = ContextVar("expectation", default=None)
 
-    The first `weighted` of them are differentiable, and multiplied by the token's weight.
+
+@contextmanager
+def expecting_equal_gradients() -> Iterator[Expectation]:
+    """Inside, a per-token loss makes its gradients in forward, as if it were going to be summed.
+
+    Backward only scales them if its gradient is equal on all tokens that count, as after a masked
+    mean. Otherwise it starts again, so the result is right either way.
     """
-    call = _PerToken(plan, objective, outputs, weighted)
-    return custom_gradient(call.forward, call.backward, call.inputs, save_inputs=True)
+    token = _expectation.set(expectation := Expectation())
+    try:
+        yield expectation
+    finally:
+        _expectation.reset(token)
+
+
+def loss(plan: Plan, objective: Differentiable) -> tuple[Tensor, Array]:
+    """The objective's first row, weighted and reduced; and all its rows, without gradients."""
+    if plan.options.counting.reduction == "none":
+        each = _PerToken(plan, objective, 1, _expectation.get())
+        table = custom_gradient(each.forward, each.backward, each.inputs, save_inputs=True)
+        return refuse_second_backward(table.reshape(plan.shape)), each.results
+    call = _Reduced(plan, objective)
+    total = custom_gradient(call.forward, call.backward, call.inputs, save_inputs=call.recomputes)
+    return total, call.results
+
+
+def per_token(
+    plan: Plan, objective: Differentiable, outputs: int, *, mostly_first: bool
+) -> tuple[Tensor, Array]:
+    """The first `outputs` rows, differentiable, as [outputs, all tokens]; and all the rows.
+
+    The former are multiplied by the token's weight, and are 0 where it does not count. With
+    `mostly_first`, the objective takes the gradients of fewer rows if the last are not used.
+    """
+    call = _PerToken(plan, objective, outputs, None, mostly_first)
+    return custom_gradient(call.forward, call.backward, call.inputs, save_inputs=True), call.results
 
 
 def open_source(
     plan: Plan, inputs: Sequence[Tensor | None], wanted: Sequence[bool]
 ) -> LinearSource | StoredSource | PairSource:
-    """`inputs` are the operands' tensors, one operand after the other."""
+    """`inputs` are the heads' tensors, one head after the other."""
     sources = []
-    for operand in plan.operands:
-        count = len(operand.tensors)
-        tensors: list[Tensor] = [x if x is None else x.detach() for x in inputs[:count]]
-        if plan.slices:
-            tensors[0] = transport.start_all_gather(tensors[0], plan.group, 0, plan.slices).wait()
-        sources.append(operand.source(plan.backend, tensors, wanted[:count], plan.shard.width))
+    for head in plan.heads:
+        count = len(head.tensors)
+        sources.append(_open(plan, head, inputs[:count], wanted[:count]))
         inputs, wanted = inputs[count:], wanted[count:]
     return sources[0] if len(sources) == 1 else PairSource(*sources)
+
+
+def _open(
+    plan: Plan, head: HeadTensors, tensors: Sequence[Tensor], wanted: Sequence[bool]
+) -> LinearSource | StoredSource:
+    backend, width = plan.backend, plan.shard.width
+    detached: list[Tensor] = [x if x is None else x.detach() for x in tensors]
+    hidden, *parameters = detached
+    if plan.slices:
+        hidden = transport.start_all_gather(hidden, plan.group, 0, plan.slices).wait()
+    hidden = hidden.reshape([math.prod(hidden.shape[:-1]), hidden.shape[-1]]).contiguous()
+    if head.stored:
+        return StoredSource(backend, backend.from_tensor(hidden), wanted[0], width, head.transform)
+    weight, bias = parameters
+    if bias is not None:
+        bias = backend.from_tensor(cast(bias, sum_dtype(dtype_name(bias))).contiguous())
+    inputs = backend.from_tensor(hidden), backend.from_tensor(weight), bias
+    return LinearSource(backend, inputs, wanted, head.scoring.transpose_y, width, head.transform)
 
 
 class _Call:
     def __init__(self, plan: Plan, objective: Differentiable) -> None:
         self.plan, self.objective, self.backend = plan, objective, plan.backend
         self.loop = plan.loop()
-        self.inputs: list[Tensor] = [x for operand in plan.operands for x in operand.tensors]
+        self.inputs: list[Tensor] = [x for head in plan.heads for x in head.tensors]
         self.wanted = [needs_gradient(x) for x in self.inputs]
         self.frozen = [False] * len(self.inputs)
-        self.linear = isinstance(plan.operands[0], Head)
-        self.factors = self.backend.upload(
-            plan.tokens.factors(plan.options.reduction, plan.class_weight)
-        )
+        self.linear = not plan.heads[0].stored
+        self.factors = self.backend.upload(plan.tokens.factors(plan.options.counting.reduction))
         self.results: Array = None
         self.kept: list[Tensor | None] = []
 
@@ -109,6 +155,15 @@ class _Call:
             gradients[0] = first.reshape(shape)
         return gradients + [None] * (len(self.inputs) - len(gradients))
 
+    def hand_over_scaled(self, upstream: Tensor) -> Gradients:
+        for gradient in self.kept:
+            if gradient is not None and 0 not in gradient.shape:
+                if device_type(upstream) != "cpu":
+                    gradient.multiply_(upstream)  # reading the number would stall the device
+                elif float(upstream) != 1:
+                    gradient.scale_(float(upstream))
+        return self.hand_over()
+
     def _tensors(self, arrays: Sequence[Array | None]) -> list[Tensor | None]:
         return [None if array is None else self.backend.to_tensor(array) for array in arrays]
 
@@ -131,42 +186,47 @@ class _Reduced(_Call):
         if self.recomputes:
             scale = self.backend.from_tensor(upstream)
             return self.recompute(inputs, (self.factors * scale)[None])
-        for gradient in self.kept:
-            if gradient is not None and 0 not in gradient.shape:
-                if device_type(upstream) != "cpu":
-                    gradient.multiply_(upstream)  # reading the number would stall the device
-                elif float(upstream) != 1:
-                    gradient.scale_(float(upstream))
-        return self.hand_over()
+        return self.hand_over_scaled(upstream)
 
 
 class _PerToken(_Call):
-    def __init__(self, plan: Plan, objective: Differentiable, outputs: int, weighted: int) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        objective: Differentiable,
+        outputs: int,
+        expectation: Expectation | None,
+        mostly_first: bool = True,
+    ) -> None:
         super().__init__(plan, objective)
-        self.outputs, self.weighted = outputs, weighted
+        self.outputs, self.mostly_first = outputs, mostly_first
         self.count = math.prod(plan.shape)
+        self.frozen_head = self.wanted[0] and not any(self.wanted[1:])
+        self.expectation = expectation if any(self.wanted[1:]) else None
 
     def forward(self, *inputs: Tensor | None) -> Tensor:
-        early = self.linear and self.wanted[0] and not any(self.wanted[1:])
+        early = self.linear and self.mostly_first and (self.frozen_head or self.expectation)
         self.run(inputs, self.factors[None] if early else None)
         table = self.backend.zeros((self.count, self.outputs))
         if len(self.plan.tokens.rows):
             with np.errstate(all="ignore"):
-                rows = [self.results[i] * self.factors for i in range(self.weighted)]
-            rows += [self.results[i] for i in range(self.weighted, self.outputs)]
-            self.backend.put(table, self.loop.rows, self.backend.xp.stack(rows, 1))
+                rows = self.results[: self.outputs] * self.factors
+            self.backend.put(table, self.loop.rows, rows.T)
         return self.backend.to_tensor(table).t().contiguous()
 
     def backward(self, upstream: Tensor, *inputs: Tensor | None) -> Gradients:
-        tokens = self.plan.tokens
-        if not len(tokens.rows):
-            return self.recompute(inputs, self.factors[None])
-        rows = paddle.to_tensor(tokens.rows)
-        upstream = paddle.index_select(upstream[: self.weighted], rows, 1)
+        if not len(self.plan.tokens.rows):
+            return self.recompute(inputs, self.backend.zeros((self.outputs, 0)))
+        rows = self.backend.to_tensor(self.loop.rows)
+        upstream = paddle.index_select(upstream, rows, 1)
         # Results that nothing used arrive as zeros. Dropping them saves their terms.
-        while upstream.shape[0] > 1 and not bool(is_nonzero(upstream[-1]).any()):
+        while self.mostly_first and upstream.shape[0] > 1 and not is_nonzero(upstream[-1]).any():
             upstream = upstream[:-1]
-        if self.kept and upstream.shape[0] == 1:
+        if self.kept and self.expectation:
+            if not is_nonzero(upstream - upstream[0, 0]).any():
+                return self.hand_over_scaled(upstream[0, 0])
+            self.expectation.missed = True
+        elif self.kept and upstream.shape[0] == 1:
             scale = paddle.scatter(paddle.zeros([self.count], upstream.dtype), rows, upstream[0])
             self.kept[0] = self.kept[0] * scale.unsqueeze(1)
             return self.hand_over()

@@ -27,10 +27,10 @@ from paddle_tp.comm import collectives
 from paddle_tp.head.core import statistics
 from paddle_tp.head.core.loop import Shard
 from paddle_tp.head.core.objectives import ClassWeight, LabelObjective
-from paddle_tp.head.inputs.operands import Head
 from paddle_tp.head.inputs.plan import Plan
+from paddle_tp.head.inputs.tokens import mask_and_shift, mean_factors
 from paddle_tp.kernels.interface import Coefficients, Extras, Logits, Statistics
-from paddle_tp.kernels.portable import PortableBackend, PortableProjection, accurate_sum
+from paddle_tp.kernels.portable import PortableBackend, PortableProjection, RowScaled, accurate_sum
 
 # More slices are smaller, but the C allocator keeps small blocks, and the peak then grows.
 _SLICES = 32
@@ -56,19 +56,19 @@ class Slice:
 
 class TracedHead:
     def __init__(self, plan: Plan) -> None:
-        head, backend = plan.operands[0], plan.backend
-        assert isinstance(head, Head) and isinstance(backend, PortableBackend)
+        head, backend = plan.heads[0], plan.backend
+        assert isinstance(backend, PortableBackend)
         if not min(plan.widths):
             raise ValueError(
                 "In a static graph every rank must hold part of the true vocabulary, but the "
                 f"ranks hold {plan.widths} entries."
             )
         self.plan, self.head, self.backend = plan, head, backend
-        self.axis = 0 if head.transpose_y else 1
+        self.axis = head.vocab_axis
 
     def hidden_matrix(self) -> Tensor:
         """All tokens' hidden states, [tokens, H]. Their gradient is summed over the ranks."""
-        return self.whole_hidden.reshape([-1, self.head.weight.shape[1 - self.axis]])
+        return self.whole_hidden.reshape([-1, self.head.shard.shape[1 - self.axis]])
 
     @cached_property
     def whole_hidden(self) -> Tensor:
@@ -102,7 +102,7 @@ class TracedHead:
             for previous in results[-1] if results else ():
                 places = after(places, previous)
             columns = paddle.gather(weight, places, self.axis)
-            projection = backend.projection(columns, self.head.transpose_y, stop - start)
+            projection = backend.projection(columns, self.head.scoring.transpose_y, stop - start)
             part = None if bias is None else cast(narrow(bias, 0, start, stop), backend.sum_dtype)
             logits = Logits(projection.logits(x), part, self.head.transform)
             place = Shard(shard.start + start, stop - start, shard.vocab)
@@ -121,15 +121,16 @@ class TracedTokens(TracedHead):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        options, targets, dtype = plan.options, plan.targets, self.backend.sum_dtype
+        counting, targets, dtype = plan.options.counting, plan.targets, self.backend.sum_dtype
         labels = cast(targets.labels, "int64")
-        weight = (labels != options.ignore_index).astype(dtype)
+        weight = paddle.ones_like(labels, dtype)
         if targets.token_weight is not None:
-            given = cast(computable(targets.token_weight.detach()), dtype)
-            weight = paddle.where(weight != 0, given, weight)
-        if options.shift:
-            labels = paddle.roll(labels, -1, -1)
-            weight = paddle.concat([weight[..., 1:], paddle.zeros_like(weight[..., :1])], -1)
+            weight = cast(computable(targets.token_weight.detach()), dtype).reshape(
+                shape_of(labels)
+            )
+        labels, weight = mask_and_shift(
+            paddle, labels, weight, counting.ignore_index, counting.shift
+        )
         labels, self.weight = labels.reshape([-1]), weight.reshape([-1])
         self.counts = is_nonzero(self.weight)
         labels = paddle.where(self.counts, labels, paddle.zeros_like(labels))
@@ -184,7 +185,7 @@ class TracedTokens(TracedHead):
             ]
 
         (parts,) = self.over_slices(x, weight, bias, measure)
-        return paddle.stack(objective.results(self.merged(parts, objective.extras), _ALL))
+        return paddle.stack(list(objective.results(self.merged(parts, objective.extras), _ALL)))
 
     def _differentiate(
         self,
@@ -201,6 +202,7 @@ class TracedTokens(TracedHead):
         def differentiate(part: Slice) -> list[Tensor]:
             labels, class_weight = objective.labels - part.shard.start, objective.column_weight
             gradient = backend.gradient(part.logits, labels, part.of(class_weight), terms)
+            assert not isinstance(gradient, RowScaled)
             results = []
             if wanted[0]:
                 share = cast(part.projection.input_gradient(gradient), backend.sum_dtype)
@@ -220,23 +222,29 @@ class TracedTokens(TracedHead):
             pad(join(next(found), 0), 0, columns) if wanted[2] else None,
         ]
 
+    def counted(self, row: Tensor) -> Tensor:
+        return paddle.where(self.counts, row, paddle.zeros_like(row))
+
     def weighted(self, row: Tensor) -> Tensor:
-        return paddle.where(self.counts, row, paddle.zeros_like(row)) * self.weight
+        return self.counted(row) * self.weight
 
     def like_labels(self, row: Tensor) -> Tensor:
         return row.reshape(shape_of(self.plan.targets.labels))
 
-    def loss(self, make_objective: ObjectiveFactory) -> Tensor:
-        losses = self.weighted(self.results(make_objective)[0])
-        reduction = self.plan.options.reduction
+    def ids(self, row: Tensor) -> Tensor:
+        """Predicted ids in the labels' shape, with `ignore_index` where a token does not count."""
+        ids = row.detach().astype("int64")
+        ignored = paddle.full_like(ids, self.plan.options.counting.ignore_index)
+        return self.like_labels(paddle.where(self.counts, ids, ignored))
+
+    def loss(self, row: Tensor) -> Tensor:
+        reduction, weight = self.plan.options.counting.reduction, self.weight
         if reduction == "none":
-            return self.like_labels(losses)
-        if reduction == "sum":
-            return accurate_sum(losses, 0)
-        weights = self.weight * self.class_weight.of_labels if self.class_weight else self.weight
-        total = accurate_sum(weights, 0)
-        scale = paddle.where(is_nonzero(weights).any(), 1 / total, paddle.zeros_like(total))
-        return accurate_sum(losses, 0) * scale
+            return self.like_labels(self.weighted(row))
+        if reduction == "mean":
+            shares = weight * self.class_weight.of_labels if self.class_weight else weight
+            weight = mean_factors(paddle, weight, shares, accurate_sum(shares, 0))
+        return accurate_sum(self.counted(row) * weight, 0)
 
 
 def refuse_static_graph(name: str) -> None:

@@ -5,7 +5,8 @@ entries on this rank. A *raw* logit is the matmul's output. Its *score* is what 
 
     s = softcap * tanh((raw + bias) / softcap) / temperature
 
-Row passes compute scores as they go, so only raw logits are ever stored.
+If raw + bias is -inf, the entry is ruled out: its score is -inf also under a softcap. Raw logits
+and their gradient are a back end's own objects, so it may put off any of their work.
 """
 
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ class Logits:
     raw: Array  # [C, W]
     bias: Array | None  # [W]
     transform: Transform
+    # [C, K] int64 columns, distinct within a row; those outside [0, W) are none. Row passes treat
+    # these entries apart from the rest, and all labels are then elsewhere.
+    picks: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,12 @@ class Extras:
     total: bool = False
     moment: bool = False
     argmax: bool = False
+    # After this pass only `gradient` reads these logits, so they may be left in another form.
+    last_read: bool = False
 
 
 class Statistics(NamedTuple):
-    """Per row, [C] each. `w` is the class weight, or 1."""
+    """Per row, [C] each, over the entries that are not picks. `w` is the class weight, or 1."""
 
     max: Array  # m = max(s)
     sum: Array  # sum(exp(s - m))
@@ -49,6 +55,7 @@ class Statistics(NamedTuple):
     total: Array | None = None  # sum(w * s)
     moment: Array | None = None  # sum(exp(s - m) * (s - m))
     argmax: Array | None = None  # the first column that holds m, as a float
+    picked: Array | None = None  # [C, K]: the picks' scores, or 0 for none
 
 
 class Coefficients(NamedTuple):
@@ -62,6 +69,19 @@ class Coefficients(NamedTuple):
     label: Array
     total: Array | None = None
     moment: Array | None = None
+    picked: Array | None = None  # [C, K], with any strides: the whole gradient of the picks' scores
+
+
+class SoftmaxTerms(NamedTuple):
+    """Per row, [C] each, and known before the row is read. They give the gradient of score j as
+
+    (p + logsumexp * the row's logsumexp) * softmax[j] + total * w[j] + label * (j == the label)
+    """
+
+    p: Array
+    logsumexp: Array | None
+    label: Array
+    total: Array | None
 
 
 @dataclass(frozen=True)
@@ -96,29 +116,51 @@ class Divergence:
 
     share: float
 
+    def mix(self, teacher_term: Array, student_term: Array) -> Array:
+        return teacher_term * self.share + student_term * (1 - self.share)
+
+
+class GradientShapes(NamedTuple):
+    """Those of the inputs, padding included; None where no gradient is wanted."""
+
+    hidden: tuple[int, ...] | None
+    weight: tuple[int, ...] | None
+    bias: tuple[int, ...] | None
+
+
+class HeadGradients(NamedTuple):
+    """They are 0 for padding and for tokens that do not count. Hidden's is this rank's share."""
+
+    hidden: Array | None
+    weight: Array | None
+    bias: Array | None
+
 
 class Projection(Protocol):
-    """One weight's three matmuls. `gradient` is whatever the back end's gradient passes return."""
-
     def logits(self, x: Array) -> Array:
         """[C, H] -> [C, W]. Unless the back end `overlaps`, the next call overwrites it."""
 
-    def input_gradient(self, gradient: Array) -> Array:
-        """[C, W] -> [C, H]."""
 
-    def add_weight_gradient(self, total: Array, gradient: Array, x: Array) -> None:
-        """Add a chunk's share into `total`, which has the weight's shape, padding included."""
+class Accumulator(Protocol):
+    def add(self, rows: Array, x: Array | None, gradient: Array) -> None:
+        """A chunk's gradient matmuls. `x` is those rows of hidden, if the weight's is wanted."""
+
+    def finish(self) -> HeadGradients:
+        """Called once, after any number of chunks, which may be none."""
 
 
 class Backend(Protocol):
     """One call's arithmetic. Sums and gradients are float32, or float64 for float64 inputs."""
 
     name: str
-    xp: Any  # a module with amax, amin, exp, log, stack, sum, where and zeros_like
+    xp: Any  # NumPy, Paddle or torch: only functions that all three have are used
     overlaps: bool  # whether to run one chunk's matmuls during the next one's exchange
 
     def chunk_tokens(self, width: int) -> int:
         """How many rows of `width` logits fit this back end's memory budget."""
+
+    def with_float32_logits(self) -> Any:
+        """This back end, with the logits of half-precision inputs left unrounded."""
 
     def upload(self, values: np.ndarray) -> Array:
         """Integers as int64, and floats in the dtype of sums."""
@@ -137,8 +179,8 @@ class Backend(Protocol):
     def projection(self, weight: Array, transpose_y: bool, width: int) -> Projection:
         """The matmuls of a weight's first `width` vocabulary entries."""
 
-    def add_bias_gradient(self, total: Array, gradient: Array) -> None:
-        """Add the column sums into the start of `total`."""
+    def accumulator(self, projection: Any, shapes: GradientShapes) -> Accumulator:
+        """What collects one call's gradients."""
 
     def statistics(
         self, logits: Logits, labels: Array, class_weight: Array | None, extras: Extras
@@ -167,6 +209,20 @@ class Backend(Protocol):
 
         `student_term` is KL(p || r) over the whole vocabulary.
         """
+
+
+@runtime_checkable
+class OnePassBackend(Protocol):
+    """What a back end may add for rows that hold the whole vocabulary, and have no picks."""
+
+    def statistics_and_gradient(
+        self,
+        logits: Logits,
+        labels: Array,
+        class_weight: Array | None,
+        extras: Extras,
+        terms: SoftmaxTerms,
+    ) -> tuple[Statistics, Array]: ...
 
 
 @runtime_checkable

@@ -20,8 +20,8 @@ from paddle_tp._paddle.tensors import check_tensor, to_host
 from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.groups import tensor_parallel_group, world_group
 from paddle_tp.head.api.counting import count_tokens
-from paddle_tp.head.inputs.options import Options
-from paddle_tp.head.inputs.targets import Targets
+from paddle_tp.head.inputs.options import CrossEntropyOptions
+from paddle_tp.head.inputs.relayed import RelayedLoss
 from paddle_tp.nn.vocabulary import Head
 from paddle_tp.ops.embedding import check_ids
 from paddle_tp.pipeline.model import PipelineLM
@@ -37,7 +37,9 @@ _SCORING = (
     "vocab_size",
     "chunk_size",
     "backend",
+    "float32_logits",
 )
+_SETTLED = ("reduction", "token_weight", "group", "sequence_parallel", "transpose_y", "metrics")
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,8 @@ class Runner:
     def __init__(self, model: PipelineLM, micro_batches: int = 1, **loss_options: Any) -> None:
         if not isinstance(model, PipelineLM):
             raise TypeError(f"model must be a PipelineLM, got {type(model).__name__}.")
-        for name in ("reduction", "token_weight", "group", "sequence_parallel", "transpose_y"):
-            if name in loss_options:
-                raise TypeError(f"{name} cannot be given: the Runner and the head settle it.")
-        self._options = Options(**{k: v for k, v in loss_options.items() if k != "class_weight"})
+        by = "to a Runner, where the Runner and the head settle it"
+        self._loss = RelayedLoss.of(CrossEntropyOptions, loss_options, _SETTLED, by)
         self._model, self._loss_options = model, loss_options
         self._count = integer("micro_batches", micro_batches, minimum=1)
         self._engine, hybrid = None, hybrid_group()
@@ -160,7 +160,7 @@ class Runner:
 
         def objective(head: Head, hidden: Tensor, _: Any, labels: Tensor, mask: Any) -> Tensor:
             scored = head.log_probs(hidden, labels, token_weight=mask, **options)
-            tokens = Targets(labels, mask).tokens(labels.shape, self._options)
+            tokens = self._loss.targets(labels, mask).read(self._loss.options.counting)
             right = to_host(scored.prediction, "int64").reshape(-1)[tokens.rows] == tokens.labels
             sample = tokens.rows // max(math.prod(labels.shape[1:]), 1)
             samples = len(np.unique(sample))
@@ -214,10 +214,10 @@ class Runner:
 
     def _micro_batches(self, ids: Tensor, labels: Tensor, mask: Tensor | None) -> list[Any]:
         """Checked on all ranks first: an error in mid-schedule would leave stages waiting."""
-        model, targets = self._model, Targets(labels, mask)
+        model = self._model
         with Agreement(world_group()):
             check_tensor("ids", ids, ("int64", "int32"))
-            targets.check()
+            targets = self._loss.targets(labels, mask)
             if labels.ndim < 2 or not labels.size or ids.size != labels.size:
                 raise ValueError(
                     f"labels must be [samples, ...], not empty, with one entry for each id; got "
@@ -232,9 +232,8 @@ class Runner:
             if is_first_stage():
                 check_ids(ids, model.named_parts()["embedding."].num_embeddings, None)
             if is_last_stage():
-                vocab = self._options.vocab_size or getattr(model.head, "vocab_size", 0)
-                tokens = targets.tokens(labels.shape, self._options)
-                tokens.check_labels(vocab, self._options.ignore_index)
+                tokens = targets.read(self._loss.options.counting)
+                self._loss.check_vocabulary(targets, tokens, getattr(model.head, "vocab_size", 0))
         parts = [
             [None] * self._count if x is None else x.detach().split(self._count)
             for x in (ids, labels, mask)

@@ -11,7 +11,7 @@ from paddle_tp.compat.patch.families import FORMERS, NLP
 from paddle_tp.compat.patch.fusion import Fusion, fuse
 from paddle_tp.compat.patch.preference import fuse_preferences
 from paddle_tp.compat.patch.shared import replace_functions
-from paddle_tp.head.inputs.options import Options
+from paddle_tp.head.inputs.options import Execution
 
 
 class Patch:
@@ -63,7 +63,7 @@ def patch(
         sparse_grad: as in `linear_cross_entropy`.
     """
     eval_logits = _checks.flag("eval_logits", eval_logits)
-    sparse_grad = Options(sparse_grad=sparse_grad).sparse_grad
+    sparse_grad = Execution(sparse_grad=sparse_grad).checked().sparse_grad
     edits = Edits()
     if model is not None:
         return Patch(edits, fuse(model, edits, eval_logits, sparse_grad))

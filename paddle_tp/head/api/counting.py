@@ -11,7 +11,7 @@ from paddle_tp._paddle.groups import Group, hybrid_group
 from paddle_tp._paddle.modes import is_tensor
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.groups import GroupArgument, check_group, world_group
-from paddle_tp.head.inputs.options import Options
+from paddle_tp.head.inputs.options import Counting
 from paddle_tp.head.inputs.targets import Targets
 from paddle_tp.head.traced import refuse_static_graph
 
@@ -45,10 +45,10 @@ def count_tokens(
     refuse_static_graph("count_tokens")
     total, ranks = 0.0, 1
     for index, peers in enumerate(_data_groups(group) or [None]):
-        with Agreement(peers) as agreement:
+        with Agreement(peers, "count_tokens") as agreement:
             if index == 0:
-                options = Options(ignore_index=ignore_index, shift=shift)
-                total = _local_total(labels, token_weight, class_weight, options)
+                counting = Counting(ignore_index, shift).checked()
+                total = _local_total(labels, token_weight, class_weight, counting)
             agreement.tell(int(np.float64(total).view(np.int64)))
         total = float(np.array(agreement.told, np.int64).view(np.float64).sum())
         ranks *= len(agreement.told)
@@ -69,7 +69,7 @@ def _local_total(
     labels: Tensor | Sequence[Tensor],
     token_weight: Tensor | Sequence[Tensor] | None,
     class_weight: Tensor | None,
-    options: Options,
+    counting: Counting,
 ) -> float:
     batches = _as_list("labels", labels)
     weights = (
@@ -83,10 +83,10 @@ def _local_total(
     for batch, weight in zip(batches, weights, strict=True):
         targets = Targets(batch, weight, class_weight)
         targets.check()
-        tokens, by_class = targets.tokens(batch.shape, options), targets.host_class_weight()
-        if by_class is not None:
-            tokens.check_labels(len(by_class), options.ignore_index)
-        total += float(tokens.mean_weights(by_class).sum())
+        tokens = targets.read(counting)
+        if tokens.class_weight is not None:
+            tokens.check_labels(len(tokens.class_weight), counting.ignore_index)
+        total += float(tokens.shares().sum())
     return total
 
 

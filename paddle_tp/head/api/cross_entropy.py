@@ -1,16 +1,25 @@
 """Cross entropy over a sharded vocabulary, from a head or from logits."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from paddle import Tensor
 
 from paddle_tp._paddle.modes import entry_point, in_static_graph, without_amp
 from paddle_tp.comm.groups import GroupArgument
 from paddle_tp.head import eager
+from paddle_tp.head.api.metrics import eager_metrics, traced_metrics
 from paddle_tp.head.core.objectives import ClassWeight, CrossEntropy
-from paddle_tp.head.inputs.operands import Head, StoredLogits
-from paddle_tp.head.inputs.plan import Plan, make_plan
+from paddle_tp.head.inputs.heads import HeadTensors
+from paddle_tp.head.inputs.options import (
+    Counting,
+    CrossEntropyOptions,
+    Execution,
+    Options,
+    Scoring,
+    Sharding,
+)
+from paddle_tp.head.inputs.plan import Call, Plan, make_plan
 from paddle_tp.head.inputs.targets import Targets
 from paddle_tp.head.traced import TracedTokens, refuse_static_graph
 
@@ -40,7 +49,9 @@ def linear_cross_entropy(
     chunk_size: int | None = None,
     backend: str | None = None,
     sparse_grad: float | None = None,
-) -> Tensor:
+    metrics: bool = False,
+    float32_logits: bool = False,
+) -> Any:
     """The cross entropy of `hidden @ weight + bias`, without ever holding those logits.
 
     With a group, `weight` and `bias` are this rank's slice of the vocabulary, in rank order and
@@ -70,30 +81,23 @@ def linear_cross_entropy(
         backend: "portable", "cpu" or "cuda". None picks the fastest that fits.
         sparse_grad: a probability in (0, 1), such as 2**-12. Gradients then come from the entries
             at least that likely and from a random sample of the rest: unbiased, and much cheaper
-            for a trained model on the "cpu" back end. The loss stays exact. See docs/sparse.md.
+            for a trained model on the "cpu" back end. The loss stays exact.
+        metrics: also return `Metrics`, from the same matmuls.
+        float32_logits: do not round the logits of half-precision inputs to their dtype.
 
     Returns:
-        The loss in float32, or in float64 for float64 inputs.
+        The loss in float32, or in float64 for float64 inputs. With `metrics`, (loss, `Metrics`).
     """
-    plan = make_plan(
-        [Head(hidden, weight, bias)],
-        Targets(labels, token_weight, class_weight),
-        group,
-        transpose_y=transpose_y,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        shift=shift,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        softcap=softcap,
-        temperature=temperature,
-        vocab_size=vocab_size,
-        sequence_parallel=sequence_parallel,
-        chunk_size=chunk_size,
-        backend=backend,
-        sparse_grad=sparse_grad,
+    options = Options(
+        CrossEntropyOptions(label_smoothing, z_loss, metrics),
+        Scoring(transpose_y, softcap, temperature),
+        Counting(ignore_index, shift, reduction),
+        Sharding(vocab_size, sequence_parallel),
+        Execution(chunk_size, backend, sparse_grad, float32_logits),
     )
-    return _cross_entropy(plan)
+    head = HeadTensors(hidden, weight, bias, options.scoring)
+    targets = Targets(labels, token_weight, class_weight)
+    return _cross_entropy(make_plan(Call("linear_cross_entropy", [head], targets, options), group))
 
 
 @entry_point
@@ -121,36 +125,43 @@ def vocab_parallel_cross_entropy(
     a slice, so above tensor degree 1 `group` must be given. Nothing is sent backward.
     """
     refuse_static_graph("vocab_parallel_cross_entropy")
-    plan = make_plan(
-        [StoredLogits(logits)],
-        Targets(labels, token_weight, class_weight),
-        group,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        shift=shift,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        softcap=softcap,
-        temperature=temperature,
-        vocab_size=vocab_size,
-        chunk_size=chunk_size,
-        backend=backend,
+    options = Options(
+        CrossEntropyOptions(label_smoothing, z_loss),
+        Scoring(False, softcap, temperature),
+        Counting(ignore_index, shift, reduction),
+        Sharding(vocab_size),
+        Execution(chunk_size, backend),
     )
-    return _cross_entropy(plan)
+    head = HeadTensors(logits, None, None, options.scoring, stored=True)
+    targets = Targets(labels, token_weight, class_weight)
+    call = Call("vocab_parallel_cross_entropy", [head], targets, options)
+    return _cross_entropy(make_plan(call, group))
 
 
-def _cross_entropy(plan: Plan) -> Tensor:
-    backend, shard, options = plan.backend, plan.shard, plan.options
+def _cross_entropy(plan: Plan[CrossEntropyOptions]) -> Any:
+    backend, shard, own = plan.backend, plan.shard, plan.options.own
     objective = partial(
-        CrossEntropy, backend, shard, smoothing=options.label_smoothing, z_loss=options.z_loss
+        CrossEntropy,
+        backend,
+        shard,
+        smoothing=own.label_smoothing,
+        z_loss=own.z_loss,
+        metrics=own.metrics,
     )
+    if own.metrics:
+        plan.require_small_ids()
     if in_static_graph():
         with without_amp():
-            return TracedTokens(plan).loss(objective)
+            tokens = TracedTokens(plan)
+            results = tokens.results(objective)
+            loss = tokens.loss(results[0])
+            return (loss, traced_metrics(tokens, results)) if own.metrics else loss
     labels, class_weight = plan.tokens.labels, None
-    if (whole := plan.class_weight) is not None:
-        own = whole[shard.start : shard.start + shard.width]
+    if (whole := plan.tokens.class_weight) is not None:
+        of_shard = whole[shard.start : shard.start + shard.width]
         class_weight = ClassWeight(
-            backend.upload(own), backend.upload(whole[labels]), float(whole.sum())
+            backend.upload(of_shard), backend.upload(whole[labels]), float(whole.sum())
         )
-    return eager.loss(plan, objective(backend.upload(labels), class_weight, sampler=plan.sampler()))
+    of_labels = objective(backend.upload(labels), class_weight, sampler=plan.sampler())
+    loss, results = eager.loss(plan, of_labels)
+    return (loss, eager_metrics(plan, results)) if own.metrics else loss

@@ -1,7 +1,5 @@
 """Top-k and sampling from a sharded head, without gathering its vocabulary."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -14,13 +12,22 @@ from paddle_tp._paddle.modes import (
     without_amp,
 )
 from paddle_tp._paddle.tensors import join, shape_of
-from paddle_tp._pending import Pending
+from paddle_tp._pending import Pending, ready
 from paddle_tp.comm.groups import GroupArgument
 from paddle_tp.head import eager
 from paddle_tp.head.api import selection
 from paddle_tp.head.core import statistics
-from paddle_tp.head.inputs.operands import Head
-from paddle_tp.head.inputs.plan import Plan, draw_seed, make_plan
+from paddle_tp.head.inputs.heads import HeadTensors
+from paddle_tp.head.inputs.options import (
+    Counting,
+    Execution,
+    Options,
+    SampleOptions,
+    Scoring,
+    Sharding,
+    TopKOptions,
+)
+from paddle_tp.head.inputs.plan import Call, Plan, make_plan
 from paddle_tp.head.inputs.targets import Targets
 from paddle_tp.head.traced import Slice, TracedHead, refuse_static_graph
 from paddle_tp.kernels.interface import Array, Extras, Logits
@@ -51,21 +58,19 @@ def linear_top_k(
     gradient. Every rank gets the same result, for two all-gathers a chunk of O(k) numbers a
     token. The other arguments are those of `linear_cross_entropy`.
     """
-    plan = make_plan(
-        [Head(hidden, weight, bias)],
-        Targets(needs_labels=False),
-        group,
-        buffers=_BUFFERS,
-        k=k,
-        transpose_y=transpose_y,
-        softcap=softcap,
-        temperature=temperature,
-        vocab_size=vocab_size,
-        sequence_parallel=sequence_parallel,
-        chunk_size=chunk_size,
-        backend=backend,
+    options = Options(
+        TopKOptions(k),
+        Scoring(transpose_y, softcap, temperature),
+        Counting(),
+        Sharding(vocab_size, sequence_parallel),
+        Execution(chunk_size, backend),
     )
-    k = _check_count("k", plan.options.k, plan)
+    heads, targets = (
+        [HeadTensors(hidden, weight, bias, options.scoring)],
+        Targets(needs_labels=False),
+    )
+    plan = make_plan(Call("linear_top_k", heads, targets, options, _BUFFERS), group)
+    k = _check_count("k", plan.options.own.k, plan)
     with paddle.no_grad(), without_amp():
         if in_static_graph():
             return _traced_top_k(plan, k)
@@ -99,23 +104,19 @@ def linear_sample(
     are those of `linear_cross_entropy`.
     """
     refuse_static_graph("linear_sample")
-    plan = make_plan(
-        [Head(hidden, weight, bias)],
-        Targets(needs_labels=False),
-        group,
-        buffers=_BUFFERS,
-        seed=draw_seed(),
-        top_k=top_k,
-        top_p=top_p,
-        transpose_y=transpose_y,
-        softcap=softcap,
-        temperature=temperature,
-        vocab_size=vocab_size,
-        sequence_parallel=sequence_parallel,
-        chunk_size=chunk_size,
-        backend=backend,
+    options = Options(
+        SampleOptions(top_k, top_p),
+        Scoring(transpose_y, softcap, temperature),
+        Counting(),
+        Sharding(vocab_size, sequence_parallel),
+        Execution(chunk_size, backend),
     )
-    _check_count("top_k", plan.options.top_k or 1, plan)
+    heads, targets = (
+        [HeadTensors(hidden, weight, bias, options.scoring)],
+        Targets(needs_labels=False),
+    )
+    plan = make_plan(Call("linear_sample", heads, targets, options, _BUFFERS, random=True), group)
+    _check_count("top_k", plan.options.own.top_k or 1, plan)
     with paddle.no_grad(), without_amp():
         return _run(plan, _Sample(plan)).reshape(plan.shape).astype("int64")
 
@@ -127,7 +128,7 @@ class _Decoder:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.backend = plan, plan.backend
-        hidden = plan.operands[0].activation[1]
+        hidden = plan.heads[0].hidden
         self.ops = PortableBackend(dtype_name(hidden), device_type(hidden))
 
     def normaliser(self, logits: Logits | None, span: slice) -> tuple[Tensor, Tensor]:
@@ -160,18 +161,18 @@ class _TopK(_Decoder):
         super().__init__(plan)
         self.size = 2 * k
 
-    def score(self, logits: Logits | None, span: slice) -> Pending[Sequence[Array]]:
+    def score(self, logits: Logits | None, span: slice) -> Pending[Array]:
         top, log_sum = self.normaliser(logits, span)
         best = self.best(logits, span, self.size // 2)
         table = paddle.concat([_log_probs(best[0], top, log_sum), best[1]], 1)
-        return Pending(lambda: list(self.backend.from_tensor(table.t().contiguous())))
+        return ready(self.backend.from_tensor(table.t().contiguous()))
 
 
 class _Sample(_Decoder):
     size = 1
 
-    def score(self, logits: Logits | None, span: slice) -> Pending[Sequence[Array]]:
-        plan, options = self.plan, self.plan.options
+    def score(self, logits: Logits | None, span: slice) -> Pending[Array]:
+        plan, options = self.plan, self.plan.options.own
         top, log_sum = self.normaliser(logits, span)
         if (broken := np.flatnonzero(~np.isfinite((top + log_sum).numpy()))).size:
             raise ValueError(
@@ -191,7 +192,7 @@ class _Sample(_Decoder):
             best = self.best(logits, span, options.top_k)
             places = selection.draw(best[0], top, 0, None, options.top_p, uniforms)
             ids = best[1].numpy()[np.arange(len(places)), places.astype(np.int64)]
-        return Pending(lambda: [self.backend.upload(ids)])
+        return ready(self.backend.upload(ids[None]))
 
 
 def _check_count(name: str, k: int, plan: Plan) -> int:
@@ -202,7 +203,7 @@ def _check_count(name: str, k: int, plan: Plan) -> int:
 
 
 def _run(plan: Plan, objective: _TopK | _Sample) -> Tensor:
-    source = eager.open_source(plan, plan.operands[0].tensors, [False] * 3)
+    source = eager.open_source(plan, plan.heads[0].tensors, [False] * 3)
     return plan.backend.to_tensor(plan.loop().evaluate(source, objective))
 
 

@@ -5,7 +5,7 @@ numbers per token, which is all that ranks exchange. If gradients are wanted, th
 turns the logits into their own gradient, in place, and the source carries that back to its inputs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -43,10 +43,11 @@ class Objective(Protocol):
     """`span` is a chunk's place among the tokens that count."""
 
     # Rows of per-token results: the caller's outputs first, then what `gradient` needs.
-    size: int
+    @property
+    def size(self) -> int: ...
 
-    def score(self, logits: Any, span: slice) -> Pending[Sequence[Array]]:
-        """Start on a chunk. The result, once other ranks have answered, is its `size` rows."""
+    def score(self, logits: Any, span: slice) -> Pending[Array]:
+        """Start on a chunk. The result, once other ranks have answered, is [size, C]."""
 
 
 class Differentiable(Objective, Protocol):
@@ -66,7 +67,7 @@ class ChunkLoop:
         with np.errstate(all="ignore"):
             for span in self._spans():
                 pending = objective.score(source.logits(self.rows[span]), span)
-                results[:, span] = self.backend.xp.stack(pending.wait())
+                results[:, span] = pending.wait()
         return results
 
     def evaluate_with_gradients(
@@ -81,7 +82,7 @@ class ChunkLoop:
                 pending = objective.score(logits, span)
                 if ready:  # the previous chunk's matmuls hide this one's exchange
                     source.backpropagate(*ready.pop())
-                results[:, span] = scored = self.backend.xp.stack(pending.wait())
+                results[:, span] = scored = pending.wait()
                 if logits is not None:
                     rows = self.rows[span]
                     ready.append(

@@ -7,12 +7,13 @@ their float32 sum would lose five digits of p when scores are near 200.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from paddle_tp._pending import Pending
 from paddle_tp.head.core import statistics
-from paddle_tp.head.core.loop import Shard
+from paddle_tp.head.core.loop import Shard, no_exchange
 from paddle_tp.kernels.interface import (
     Array,
     Backend,
@@ -21,10 +22,20 @@ from paddle_tp.kernels.interface import (
     Divergence,
     Extras,
     Logits,
+    OnePassBackend,
     Sampling,
     SamplingBackend,
+    SoftmaxTerms,
     Statistics,
 )
+
+Rows = TypeVar("Rows", bound=tuple)
+
+
+def named(kind: type[Rows], results: Array) -> Rows:
+    """The first rows of an objective's results, by name."""
+    rows: Any = kind
+    return rows(*(results[i] for i in range(len(rows._fields))))
 
 
 @dataclass(frozen=True)
@@ -45,10 +56,7 @@ class Sampler:
 
 @dataclass(frozen=True)
 class LabelObjective(ABC):
-    """A function of one softmax and one label. It needs one exchange a chunk.
-
-    The last of its results is S.
-    """
+    """A function of one softmax and one label. It needs one exchange a chunk."""
 
     backend: Backend
     shard: Shard
@@ -61,7 +69,8 @@ class LabelObjective(ABC):
     def extras(self) -> Extras: ...
 
     @abstractmethod
-    def results(self, row: Statistics, span: slice) -> list[Array]: ...
+    def results(self, row: Statistics, span: slice) -> Sequence[Array]:
+        """A chunk's rows. The last is S."""
 
     @abstractmethod
     def coefficients(self, results: Array, upstream: Array, span: slice) -> Coefficients: ...
@@ -70,12 +79,12 @@ class LabelObjective(ABC):
     def column_weight(self) -> Array | None:
         return self.class_weight.of_shard if self.class_weight else None
 
-    def score(self, logits: Logits | None, span: slice) -> Pending[Sequence[Array]]:
+    def score(self, logits: Logits | None, span: slice) -> Pending[Array]:
         packed = statistics.measure(
             self.backend, self.shard, logits, self.labels[span], self.column_weight, self.extras
         )
         pending = statistics.start_merge(self.backend.xp, self.shard, packed, self.extras)
-        return Pending(lambda: self.results(pending.wait(), span))
+        return pending.then(lambda row: self.backend.xp.stack(list(self.results(row, span))))
 
     def gradient(self, logits: Logits, span: slice, results: Array, upstream: Array) -> Array:
         columns = self.labels[span] - self.shard.start
@@ -88,19 +97,41 @@ class LabelObjective(ABC):
         return self.backend.gradient(logits, columns, self.column_weight, terms)
 
 
+class CrossEntropyRows(NamedTuple):
+    loss: Array
+    max: Array
+    sum: Array
+
+
+class MetricRows(NamedTuple):
+    loss: Array
+    max: Array
+    entropy: Array
+    prediction: Array
+    sum: Array
+
+
 @dataclass(frozen=True)
 class CrossEntropy(LabelObjective):
     """(1 - e) w[y] (lse - s[y]) + e / V * sum(w (lse - s)) + z_loss * lse**2, for smoothing e."""
 
     smoothing: float = 0.0
     z_loss: float = 0.0
-    size = 3  # loss, m, S
+    metrics: bool = False
+
+    @property
+    def rows(self) -> type[CrossEntropyRows] | type[MetricRows]:
+        return MetricRows if self.metrics else CrossEntropyRows
+
+    @property
+    def size(self) -> int:
+        return len(self.rows._fields)
 
     @property
     def extras(self) -> Extras:
-        return Extras(total=self.smoothing > 0)
+        return Extras(self.smoothing > 0, self.metrics, self.metrics, last_read=True)
 
-    def results(self, row: Statistics, span: slice) -> list[Array]:
+    def results(self, row: Statistics, span: slice) -> CrossEntropyRows | MetricRows:
         log_sum = self.backend.xp.log(row.sum)
         lse = row.max + log_sum
         loss = (row.max - row.label + log_sum) * self._on_label(span)
@@ -109,19 +140,39 @@ class CrossEntropy(LabelObjective):
             loss = loss + spread * self._on_each()
         if self.z_loss:
             loss = loss + lse * lse * self.backend.scalar(self.z_loss)
-        return [loss, row.max, row.sum]
+        if self.metrics:
+            return MetricRows(loss, row.max, _entropy(row, log_sum), row.argmax, row.sum)
+        return CrossEntropyRows(loss, row.max, row.sum)
 
     def coefficients(self, results: Array, upstream: Array, span: slice) -> Coefficients:
-        top, total_exp, scale = results[1], results[2], upstream[0]
+        row: Any = named(self.rows, results)
+        terms = self.terms(upstream, span)
+        of_p = terms.p
+        if terms.logsumexp is not None:
+            of_p = of_p + terms.logsumexp * (row.max + self.backend.xp.log(row.sum))
+        return Coefficients(row.max, of_p / row.sum, terms.label, total=terms.total)
+
+    def terms(self, upstream: Array, span: slice) -> SoftmaxTerms:
+        scale = upstream[0]
         on_label = of_p = scale * self._on_label(span)
         on_each = None
         if self.smoothing:
             on_each = scale * -self._on_each()
             of_p = of_p - on_each * self._total_weight()
-        if self.z_loss:
-            lse = top + self.backend.xp.log(total_exp)
-            of_p = of_p + scale * lse * self.backend.scalar(2 * self.z_loss)
-        return Coefficients(top, of_p / total_exp, -on_label, total=on_each)
+        of_logsumexp = scale * self.backend.scalar(2 * self.z_loss) if self.z_loss else None
+        return SoftmaxTerms(of_p, of_logsumexp, -on_label, on_each)
+
+    def score_with_gradient(
+        self, logits: Logits, span: slice, upstream: Array
+    ) -> tuple[Array, Array] | None:
+        """`score` and `gradient` in one pass, if the back end has one and nothing is exchanged."""
+        backend, alone = self.backend, self.shard.exchange is no_exchange
+        if not alone or self.sampler or not isinstance(backend, OnePassBackend):
+            return None
+        row, gradient = backend.statistics_and_gradient(
+            logits, self.labels[span], self.column_weight, self.extras, self.terms(upstream, span)
+        )
+        return self.backend.xp.stack(list(self.results(row, span))), gradient
 
     def _on_label(self, span: slice) -> Array:
         share = self.backend.scalar(1 - self.smoothing)
@@ -134,33 +185,59 @@ class CrossEntropy(LabelObjective):
         return self.class_weight.total if self.class_weight else float(self.shard.vocab)
 
 
+class LogProbRows(NamedTuple):
+    log_prob: Array
+    logsumexp: Array
+    entropy: Array  # 0 unless asked for
+    prediction: Array
+    max: Array
+    sum: Array
+
+
 @dataclass(frozen=True)
 class LogProbabilities(LabelObjective):
-    """log p[y], the logsumexp, the entropy (0 unless asked for) and the predicted id."""
+    """`upstream` holds the gradients of the first one, two or three of its rows."""
 
     entropy: bool = False
-    size = 6  # those four, m, S
+    size = len(LogProbRows._fields)
 
     @property
     def extras(self) -> Extras:
-        return Extras(moment=self.entropy, argmax=True)
+        return Extras(moment=self.entropy, argmax=True, last_read=True)
 
-    def results(self, row: Statistics, span: slice) -> list[Array]:
+    def results(self, row: Statistics, span: slice) -> LogProbRows:
         xp = self.backend.xp
         log_sum = xp.log(row.sum)
-        entropy = xp.zeros_like(log_sum) if row.moment is None else log_sum - row.moment / row.sum
+        entropy = _entropy(row, log_sum) if self.entropy else xp.zeros_like(log_sum)
         log_prob = row.label - row.max - log_sum
-        return [log_prob, row.max + log_sum, entropy, row.argmax, row.max, row.sum]
+        return LogProbRows(log_prob, row.max + log_sum, entropy, row.argmax, row.max, row.sum)
 
     def coefficients(self, results: Array, upstream: Array, span: slice) -> Coefficients:
-        top, total_exp = results[4], results[5]
-        of_p, moment = -upstream[0], None
-        if upstream.shape[0] > 1:
-            of_p = of_p + upstream[1]
-        if upstream.shape[0] > 2 and self.entropy:  # its gradient is -p (log p + entropy)
-            of_p = of_p - upstream[2] * (results[2] - self.backend.xp.log(total_exp))
-            moment = -upstream[2] / total_exp
-        return Coefficients(top, of_p / total_exp, upstream[0], moment=moment)
+        row = named(LogProbRows, results)
+        of_log_prob = upstream[0]
+        of_logsumexp, of_entropy = (upstream[i] if i < upstream.shape[0] else None for i in (1, 2))
+        of_p, moment = -of_log_prob, None
+        if of_logsumexp is not None:
+            of_p = of_p + of_logsumexp
+        if of_entropy is not None and self.entropy:  # its gradient is -p (log p + entropy)
+            of_p = of_p - of_entropy * (row.entropy - self.backend.xp.log(row.sum))
+            moment = -of_entropy / row.sum
+        return Coefficients(row.max, of_p / row.sum, of_log_prob, moment=moment)
+
+
+class DistillationRows(NamedTuple):
+    loss: Array
+    student_term: Array  # KL(p || r)
+    student_max: Array
+    student_log_sum: Array
+    teacher_max: Array
+    teacher_log_sum: Array
+
+    def distributions(self, logits: tuple[Logits, Logits]) -> tuple[Distribution, Distribution]:
+        return (
+            Distribution(logits[0], self.student_max, self.student_log_sum),
+            Distribution(logits[1], self.teacher_max, self.teacher_log_sum),
+        )
 
 
 @dataclass(frozen=True)
@@ -171,44 +248,37 @@ class Distillation:
     shard: Shard
     labels: Array  # unused by the maths; they give a chunk its length on an empty shard
     kind: Divergence
-    size = 6  # loss, KL(p || r), then m and log S of the student and of the teacher
+    size = len(DistillationRows._fields)
 
-    def score(self, logits: tuple[Logits, Logits] | None, span: slice) -> Pending[Sequence[Array]]:
+    def score(self, logits: tuple[Logits, Logits] | None, span: slice) -> Pending[Array]:
         backend, xp, extras = self.backend, self.backend.xp, Extras()
         parts = [
             statistics.measure(backend, self.shard, head, self.labels[span], None, extras)
             for head in logits or (None, None)
         ]
-        pending = self.shard.exchange(xp.stack(parts))
 
-        def finish() -> list[Array]:
-            gathered = pending.wait()
-            rows = [statistics.merge(xp, gathered[:, head], extras) for head in range(2)]
-            normalisers = [value for row in rows for value in (row.max, xp.log(row.sum))]
-            terms = (
-                [xp.zeros_like(normalisers[0])] * 2
-                if logits is None
-                else list(backend.divergence(*_distributions(logits, normalisers), self.kind))
-            )
-            sums = xp.sum(self.shard.exchange(xp.stack(terms)).wait(), 0)
-            loss = sums[0] * self.kind.share + sums[1] * (1 - self.kind.share)
-            return [loss, sums[1], *normalisers]
+        def finish(gathered: Array) -> Array:
+            p, q = (statistics.merge(xp, gathered[:, head], extras) for head in range(2))
+            zeros = xp.zeros_like(p.max)
+            row = DistillationRows(zeros, zeros, p.max, xp.log(p.sum), q.max, xp.log(q.sum))
+            terms = zeros, zeros
+            if logits is not None:
+                terms = backend.divergence(*row.distributions(logits), self.kind)
+            sums = xp.sum(self.shard.exchange(xp.stack(list(terms))).wait(), 0)
+            of_teacher, of_student = sums[0], sums[1]
+            loss = self.kind.mix(of_teacher, of_student)
+            return xp.stack(list(row._replace(loss=loss, student_term=of_student)))
 
-        return Pending(finish)
+        return self.shard.exchange(xp.stack(parts)).then(finish)
 
     def gradient(
         self, logits: tuple[Logits, Logits], span: slice, results: Array, upstream: Array
     ) -> Array:
-        student, teacher = _distributions(logits, results[2:])
+        row = named(DistillationRows, results)
         return self.backend.divergence_gradient(
-            student, teacher, self.kind, results[1], upstream[0]
+            *row.distributions(logits), self.kind, row.student_term, upstream[0]
         )
 
 
-def _distributions(
-    logits: tuple[Logits, Logits], normalisers: Array
-) -> tuple[Distribution, Distribution]:
-    return (
-        Distribution(logits[0], normalisers[0], normalisers[1]),
-        Distribution(logits[1], normalisers[2], normalisers[3]),
-    )
+def _entropy(row: Statistics, log_sum: Array) -> Array:
+    return log_sum - row.moment / row.sum

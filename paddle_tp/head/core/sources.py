@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from paddle_tp.kernels.interface import Array, Backend, Logits, Transform
+from paddle_tp.kernels.interface import Array, Backend, GradientShapes, Logits, Transform
 
 
 class LinearSource:
@@ -26,10 +27,21 @@ class LinearSource:
         self.hidden, weight, bias = inputs
         self.projection = backend.projection(weight, transpose_y, width) if width else None
         self.bias = bias[:width] if width and bias is not None else None
-        self.gradients = [
-            backend.zeros(tuple(x.shape)) if on and x is not None else None
-            for x, on in zip(inputs, wanted, strict=True)
-        ]
+        self.shapes = GradientShapes(
+            *(
+                tuple(x.shape) if on and x is not None else None
+                for x, on in zip(inputs, wanted, strict=True)
+            )
+        )
+        learns = self.projection is not None and any(self.shapes)
+        self.accumulator = backend.accumulator(self.projection, self.shapes) if learns else None
+
+    @cached_property
+    def gradients(self) -> Sequence[Array | None]:
+        """Read this after the last chunk."""
+        if self.accumulator is None:
+            return [shape and self.backend.zeros(shape) for shape in self.shapes]
+        return self.accumulator.finish()
 
     def logits(self, rows: Array) -> Logits | None:
         if self.projection is None:
@@ -38,15 +50,9 @@ class LinearSource:
         return Logits(raw, self.bias, self.transform)
 
     def backpropagate(self, rows: Array, gradient: Array) -> None:
-        assert self.projection is not None
-        hidden, weight, bias = self.gradients
-        if hidden is not None:
-            self.backend.put(hidden, rows, self.projection.input_gradient(gradient))
-        if weight is not None:
-            x = self.backend.take(self.hidden, rows)
-            self.projection.add_weight_gradient(weight, gradient, x)
-        if bias is not None:
-            self.backend.add_bias_gradient(bias, gradient)
+        assert self.accumulator is not None
+        x = self.backend.take(self.hidden, rows) if self.shapes.weight else None
+        self.accumulator.add(rows, x, gradient)
 
 
 class StoredSource:
@@ -75,7 +81,7 @@ class PairSource:
     teacher: LinearSource | StoredSource
 
     @property
-    def gradients(self) -> list[Array | None]:
+    def gradients(self) -> Sequence[Array | None]:
         return self.student.gradients
 
     def logits(self, rows: Array) -> tuple[Logits, Logits | None] | None:

@@ -28,11 +28,14 @@ def measure(
 
 
 def pack(xp: Any, statistics: Statistics) -> Array:
-    return xp.stack([field for field in statistics if field is not None])
+    """[fields, C], followed by the K rows of the picks' scores."""
+    *fields, picked = statistics
+    rows = xp.stack([field for field in fields if field is not None])
+    return rows if picked is None else xp.vstack([rows, picked.T])
 
 
 def merge(xp: Any, parts: Array, extras: Extras) -> Statistics:
-    """The statistics of the parts' union, from [parts, fields, C].
+    """The statistics of the parts' union, from [parts, fields, C]. `picked` comes as [K, C].
 
     Every rank runs this on the same numbers, and so gets the same bits.
     """
@@ -41,9 +44,11 @@ def merge(xp: Any, parts: Array, extras: Extras) -> Statistics:
     total, moment, argmax = (
         next(fields) if on else None for on in (extras.total, extras.moment, extras.argmax)
     )
+    count = 3 + extras.total + extras.moment + extras.argmax
+    picked = xp.sum(parts[:, count:], 0) if parts.shape[1] > count else None
     if parts.shape[0] == 1:
         single = (top, total_exp, label, total, moment, argmax)
-        return Statistics(*(None if field is None else field[0] for field in single))
+        return Statistics(*(None if x is None else x[0] for x in single))._replace(picked=picked)
     overall = xp.amax(top, 0)
     empty = top == -math.inf
     drop = xp.where(empty, xp.zeros_like(top), top - overall)
@@ -54,7 +59,7 @@ def merge(xp: Any, parts: Array, extras: Extras) -> Statistics:
         argmax = xp.amin(xp.where(top < overall, argmax + math.inf, argmax), 0)
     total = None if total is None else xp.sum(total, 0)
     return Statistics(
-        overall, xp.sum(total_exp * factor, 0), xp.sum(label, 0), total, moment, argmax
+        overall, xp.sum(total_exp * factor, 0), xp.sum(label, 0), total, moment, argmax, picked
     )
 
 

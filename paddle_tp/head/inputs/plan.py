@@ -1,12 +1,12 @@
-"""Checks a call on all ranks together, and settles what the chunk loop needs to know.
+"""Settles what the chunk loop needs to know, in three steps: check, find the shard, select tokens.
 
-One small exchange tells each rank where its shard starts, and proves that all were given the same
+One small all-gather tells each rank where its shard starts, and proves that all were given the same
 labels and options. Every later check reads only what is shared, so it too fails on all or none.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Generic
 
 import numpy as np
 import paddle
@@ -14,28 +14,41 @@ import paddle
 from paddle_tp._paddle.autograd import needs_gradient
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import device_type, dtype_name, in_static_graph
-from paddle_tp._paddle.tensors import to_host
-from paddle_tp._pending import Pending
 from paddle_tp.comm import transport
-from paddle_tp.comm.agreement import Agreement, checksum
+from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.groups import GroupArgument, resolve_group
-from paddle_tp.head.core.loop import ChunkLoop, Exchange, Shard, no_exchange
+from paddle_tp.comm.unchecked import is_unchecked
+from paddle_tp.head.core.loop import ChunkLoop, Shard
 from paddle_tp.head.core.objectives import Sampler
-from paddle_tp.head.inputs.operands import Operand, check_same_kind
-from paddle_tp.head.inputs.options import Options
-from paddle_tp.head.inputs.targets import Targets, matches
+from paddle_tp.head.inputs.heads import HeadTensors, check_head, check_teacher
+from paddle_tp.head.inputs.options import G, Options
+from paddle_tp.head.inputs.shard import RankReport, find_shard, fingerprint
+from paddle_tp.head.inputs.targets import Targets, read_together
 from paddle_tp.head.inputs.tokens import Tokens
-from paddle_tp.kernels.interface import Array, SamplingBackend
+from paddle_tp.kernels.interface import SamplingBackend
+from paddle_tp.kernels.portable import TEMPORARIES, PortableBackend
 from paddle_tp.kernels.select import PaddleBackend, select_backend
 
 LARGEST_FLOAT_ID = 2**24  # ids travel among float32 statistics
 
 
 @dataclass(frozen=True)
-class Plan:
-    options: Options
-    operands: Sequence[Operand]
+class Call(Generic[G]):
+    """The arguments of one call of a public function."""
+
+    name: str
+    heads: Sequence[HeadTensors]  # the student's, and perhaps a teacher's
     targets: Targets
+    options: Options[G]
+    buffers: int = 1  # arrays of a chunk's size that the objective holds at once
+    random: bool = False  # whether the objective needs a seed
+
+
+@dataclass(frozen=True)
+class Plan(Generic[G]):
+    heads: Sequence[HeadTensors]
+    targets: Targets
+    options: Options[G]
     group: Group | None
     backend: PaddleBackend
     shard: Shard
@@ -45,7 +58,6 @@ class Plan:
     chunk_size: int
     seed: int  # rank 0's
     host_tokens: Tokens | None  # None in a static graph
-    class_weight: np.ndarray | None
 
     @property
     def tokens(self) -> Tokens:
@@ -57,7 +69,7 @@ class Plan:
 
     def sampler(self) -> Sampler | None:
         """None where the gradient is exact. Each shard has its own offsets, whatever the chunks."""
-        threshold = self.options.sparse_grad
+        threshold = self.options.execution.sparse_grad
         if threshold is None or not isinstance(self.backend, SamplingBackend):
             return None
         generator = np.random.default_rng([self.seed, self.shard.start])
@@ -70,164 +82,136 @@ class Plan:
             )
 
 
-def make_plan(
-    operands: Sequence[Operand],
-    targets: Targets,
-    group: GroupArgument,
-    *,
-    buffers: int = 1,
-    seed: int = 0,
-    **keywords: Any,
-) -> Plan:
-    """`buffers` is the number of arrays of a chunk's size that the caller holds at once."""
-    group = resolve_group(group, *operands[0].shard)
-    with Agreement(group) as agreement:
-        options = Options(**keywords)
-        operands = _checked(operands, options)
-        targets.check()
-        name, activation = operands[0].activation
-        shape = list(activation.shape)
-        sliced = options.sequence_parallel and group is not None
-        if options.sequence_parallel and len(shape) < 2:
-            raise ValueError(f"sequence_parallel=True needs a token axis, but {name} is {shape}.")
-        backend = select_backend(options.backend, dtype_name(activation), device_type(activation))
-        tokens = class_weight = None
-        if not in_static_graph():
-            class_weight = targets.host_class_weight()
-            if (label_shape := targets.shape()) is not None:
-                tokens = targets.tokens(label_shape, options)
-            if options.sparse_grad is not None:
-                # Also under no_grad and on a dense back end: both passes of a recompute, and all
-                # ranks, must leave the generator in one state, or later dropout masks differ.
-                seed = draw_seed()
-                if isinstance(backend, SamplingBackend):
-                    backend = backend.repeatable()
-        agreement.same(**options.shared())
-        agreement.same(**_facts(operands[0], targets, sliced, tokens, class_weight))
-        columns = operands[0].columns
-        chunk_size = options.chunk_size or max(backend.chunk_tokens(columns or 1) // buffers, 1)
-        fingerprint = _fingerprint(operands[0], options) if group else 0
-        agreement.tell(chunk_size, shape[0], seed, fingerprint)
-        agreement.tell(*(operand.columns for operand in operands))
+@dataclass(frozen=True)
+class _Checked(Generic[G]):
+    call: Call[G]
+    backend: PaddleBackend
+    reports: list[RankReport]
+    tokens: Tokens | None  # None if only the hidden states say how many there are
 
-    chunk_sizes, slices, seeds, fingerprints, *all_columns = zip(*agreement.told, strict=True)
-    widths = _true_widths(operands, all_columns, fingerprints, options.vocab_size)
-    vocab, rank = sum(widths), group.rank if group else 0
-    if sliced:
-        shape[0] = sum(slices) if min(slices) >= 0 else -1
-    targets.check_against(name, shape, options)
-    label_shape = shape[:-1] if (given := targets.shape()) is None else given
-    if targets.class_weight is not None and targets.class_weight.shape[0] != vocab:
-        raise ValueError(
-            f"class_weight has {targets.class_weight.shape[0]} entries; it must cover the whole "
-            f"true vocabulary, {vocab}, on every rank."
-        )
-    if not in_static_graph():
-        tokens = tokens or targets.tokens(label_shape, options)
-        tokens.check_labels(vocab, options.ignore_index)
+
+def make_plan(call: Call[G], group: GroupArgument) -> Plan[G]:
+    group = resolve_group(group, call.heads[0].shard_name, call.heads[0].shard)
+    checked = _check_together(call, group)
+    call, backend, reports = checked.call, checked.backend, checked.reports
+    sharding = call.options.sharding
+
+    shard, widths = find_shard(call.heads, reports, sharding.vocab_size, group, backend)
+
+    slices = [report.tokens for report in reports] if sharding.sequence_parallel and group else None
+    shape, tokens = _select_tokens(call, checked.tokens, slices, shard.vocab)
     return Plan(
-        options=options,
-        operands=operands,
-        targets=targets,
+        heads=call.heads,
+        targets=call.targets,
+        options=call.options,
         group=group,
         backend=backend,
-        shard=Shard(sum(widths[:rank]), widths[rank], vocab, _exchange(backend, group)),
+        shard=shard,
         widths=widths,
-        slices=list(slices) if sliced else None,
-        shape=label_shape,
-        chunk_size=min(chunk_sizes),
-        seed=seeds[0],
+        slices=slices,
+        shape=shape,
+        chunk_size=min(report.chunk_size for report in reports),
+        seed=reports[0].seed_high << 31 | reports[0].seed_low,
         host_tokens=tokens,
-        class_weight=class_weight,
     )
 
 
-def draw_seed() -> int:
-    """62 bits from Paddle's generator."""
-    high, low = paddle.randint(0, 2**31 - 1, [2]).tolist()
-    return high << 31 | low
+def _check_together(call: Call[G], group: Group | None) -> _Checked[G]:
+    """Check the call on all ranks, read its targets, and collect the ranks' reports.
+
+    Inside `unchecked()` nothing is compared. The reports, which shards of any size still need,
+    then stay on the device until they reach the host together with the labels.
+    """
+    trusting = is_unchecked() and not in_static_graph()
+    with Agreement(None if trusting else group, call.name) as agreement:
+        call = _check_alone(call)
+        backend = _open_backend(call)
+        report = _report(call, backend, compared=group is not None and not trusting)
+        gathered = tokens = table = None
+        if trusting and group is not None:
+            own = paddle.stack([paddle.full([], number, "int64") for number in report])
+            gathered = transport.start_stack(own, group).wait()
+        if not in_static_graph():
+            *arrays, table = read_together([*call.targets.tensors, gathered])
+            if (shape := call.targets.shape) is not None:
+                tokens = call.targets.select(arrays, shape, call.options.counting)
+        agreement.same(**_facts(call), **(tokens.facts() if tokens else {}))
+        agreement.tell(*report)
+    told = agreement.told if table is None else table.tolist()
+    return _Checked(call, backend, [RankReport(*numbers) for numbers in told], tokens)
 
 
-def _checked(operands: Sequence[Operand], options: Options) -> list[Operand]:
-    operands = [operand.checked(options) for operand in operands]
-    name, first = operands[0].activation
-    for other_name, other in (operand.activation for operand in operands[1:]):
-        check_same_kind((other_name, other), (name, first))
-        if not matches(other.shape[:-1], first.shape[:-1]):
-            raise ValueError(
-                f"{other_name} has shape {list(other.shape)} and {name} {list(first.shape)}; "
-                "they must hold the same tokens."
-            )
-    return operands
+def _check_alone(call: Call[G]) -> Call[G]:
+    options, heads = call.options.checked(), [check_head(head) for head in call.heads]
+    for teacher in heads[1:]:
+        check_teacher(teacher, heads[0])
+    call.targets.check()
+    if options.sharding.sequence_parallel and len(shape := list(heads[0].hidden.shape)) < 2:
+        raise ValueError(f"sequence_parallel=True needs a token axis, but hidden is {shape}.")
+    return replace(call, heads=heads, options=options)
 
 
-def _facts(
-    operand: Operand,
-    targets: Targets,
-    sliced: bool,
-    tokens: Tokens | None,
-    class_weight: np.ndarray | None,
-) -> dict[str, object]:
-    name, activation = operand.activation
-    last = -1 if operand.activation[0] == operand.shard[0] else None
-    return {
-        f"{name}'s shape": list(activation.shape)[int(sliced) : last],
-        f"{name}'s dtype": dtype_name(activation),
-        "Which inputs need a gradient": [needs_gradient(x) for x in operand.tensors],
-        "The labels' shape": targets.shape(),
-        "labels": tokens and tokens.labels,
-        "Which tokens count": tokens and tokens.rows,
-        "token_weight": tokens and tokens.weight,
-        "class_weight": class_weight,
+def _open_backend(call: Call) -> PaddleBackend:
+    hidden, execution = call.heads[0].hidden, call.options.execution
+    backend = select_backend(execution.backend, dtype_name(hidden), device_type(hidden))
+    if execution.float32_logits:
+        backend = backend.with_float32_logits()
+    if execution.sparse_grad is not None and isinstance(backend, SamplingBackend):
+        return backend.repeatable()
+    return backend
+
+
+def _report(call: Call, backend: PaddleBackend, compared: bool) -> RankReport:
+    head, options, seed = call.heads[0], call.options, [0, 0]
+    # `sparse_grad` draws also under no_grad and on a dense back end: both passes of a recompute,
+    # and all ranks, must leave the generator in one state, or later dropout masks differ.
+    if (call.random or options.execution.sparse_grad is not None) and not in_static_graph():
+        seed = paddle.randint(0, 2**31 - 1, [2]).tolist()
+    buffers = call.buffers
+    if isinstance(backend, PortableBackend) and not _needs_only_softmax(call):
+        buffers *= TEMPORARIES
+    budget = max(backend.chunk_tokens(head.columns or 1) // buffers, 1)
+    return RankReport(
+        head.columns,
+        call.heads[-1].columns,
+        fingerprint(head, options.sharding.vocab_size) if compared else 0,
+        head.hidden.shape[0],
+        min(options.execution.chunk_size or budget, 2**31),
+        *seed,
+    )
+
+
+def _needs_only_softmax(call: Call) -> bool:
+    own = call.options.own
+    return (
+        own.needs_only_softmax and call.options.scoring.softcap is None and call.targets.ids is None
+    )
+
+
+def _facts(call: Call) -> dict[str, object]:
+    head, first = call.heads[0], int(call.options.sharding.sequence_parallel)
+    shape = list(head.hidden.shape)[first : -1 if head.stored else None]
+    return call.options.shared() | {
+        **{k: v for each in call.heads[1:] for k, v in each.scoring.shared(each.prefix).items()},
+        f"{head.hidden_name}'s shape": shape,
+        f"{head.hidden_name}'s dtype": dtype_name(head.hidden),
+        "Which inputs need a gradient": [needs_gradient(x) for x in head.tensors],
+        "The labels' shape": call.targets.shape,
+        "The ids' shape": None if call.targets.ids is None else list(call.targets.ids.shape),
     }
 
 
-def _fingerprint(operand: Operand, options: Options) -> int:
-    """Of a shard that is wide enough to be the whole vocabulary; otherwise, or if unsure, 0."""
-    if in_static_graph() or operand.columns < (options.vocab_size or np.inf):
-        return 0
-    sample = to_host(operand.sample(), "float32")
-    return checksum(sample.tobytes()) if sample.size and sample.min() != sample.max() else 0
-
-
-def _true_widths(
-    operands: Sequence[Operand],
-    all_columns: Sequence[Sequence[int]],
-    fingerprints: Sequence[int],
-    vocab_size: int | None,
-) -> list[int]:
-    """Each rank's vocabulary entries, without the padding."""
-    name = operands[0].shard[0]
-    if fingerprints[0] and len(set(fingerprints)) == 1:
-        raise ValueError(
-            f"Every rank holds the same {name}, with all of vocab_size={vocab_size}: it is whole, "
-            "not a shard. Pass group=None (tensor_parallel_degree=1)."
-        )
-    found = []
-    for operand, columns in zip(operands, all_columns, strict=True):
-        ends = np.cumsum(columns)
-        if ends[-1] < (vocab_size or 1):
-            raise ValueError(
-                f"{operand.shard[0]} has {ends[-1]} vocabulary entries"
-                + (f" over {len(columns)} ranks" if len(columns) > 1 else "")
-                + (f", fewer than vocab_size={vocab_size}." if vocab_size else ".")
-                + (" If it is a shard, pass its group." if len(columns) == 1 else "")
-            )
-        found.append(np.diff(np.minimum(ends, vocab_size or ends[-1]), prepend=0).tolist())
-        if found[-1] != found[0]:
-            raise ValueError(
-                f"{operand.shard[0]} has {found[-1]} vocabulary entries by rank, and {name} "
-                f"{found[0]}. Shard them alike, and give vocab_size if their padding differs."
-            )
-    return found[0]
-
-
-def _exchange(backend: PaddleBackend, group: Group | None) -> Exchange:
-    if group is None:
-        return no_exchange
-
-    def exchange(array: Array) -> Pending[Array]:
-        pending = transport.start_stack(backend.to_tensor(array), group)
-        return Pending(lambda: backend.from_tensor(pending.wait()))
-
-    return exchange
+def _select_tokens(
+    call: Call, tokens: Tokens | None, slices: list[int] | None, vocab: int
+) -> tuple[list[int], Tokens | None]:
+    """The shape of per-token results, and the tokens that count, held against the whole head."""
+    head, targets, counting = call.heads[0], call.targets, call.options.counting
+    whole = list(head.hidden.shape)
+    if slices is not None:
+        whole[0] = sum(slices) if min(slices) >= 0 else -1
+    targets.check_against(head.hidden_name, whole, call.options)
+    shape = whole[:-1] if targets.shape is None else targets.shape
+    if tokens is None and not in_static_graph():
+        tokens = targets.select([None] * len(targets.tensors), shape, counting)
+    targets.check_vocabulary(tokens, vocab, counting.ignore_index)
+    return shape, tokens

@@ -1,17 +1,48 @@
-"""Which tokens count, decided once on the host. Imports no framework."""
+"""Which tokens count, and with what weight. Imports no framework.
 
-from dataclasses import dataclass
+`xp` is NumPy in an eager call, which decides on the host, and Paddle in a static graph.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+
+from paddle_tp.kernels.interface import Array
+
+
+def mask_and_shift(
+    xp: Any, labels: Array, weight: Array, ignore_index: int | None, shift: bool
+) -> tuple[Array, Array]:
+    """Each position's label and weight, the weight being 0 where the position does not count.
+
+    With `shift`, position t takes label and weight t + 1, and the last does not count.
+    """
+    zeros = xp.zeros_like(weight)
+    if ignore_index is not None:
+        weight = xp.where(labels == ignore_index, zeros, weight)
+    if not shift:
+        return labels, weight
+    is_first = xp.cumsum(xp.ones_like(labels), -1) == 1
+    return xp.roll(labels, -1, -1), xp.roll(xp.where(is_first, zeros, weight), -1, -1)
+
+
+def mean_factors(xp: Any, weight: Array, shares: Array, total: Array) -> Array:
+    """What "mean" multiplies each loss by. `total` is the sum of the divisor's `shares`."""
+    nothing_counts = xp.all(xp.abs(shares) <= 0)
+    return weight * xp.where(nothing_counts, xp.zeros_like(total), 1 / total)
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """The tokens that count, in order."""
+    """The tokens that count, in order, on the host."""
 
     rows: np.ndarray  # positions among the flattened tokens
     labels: np.ndarray
     weight: np.ndarray
+    class_weight: np.ndarray | None = None  # [V]
+    ids: np.ndarray | None = None  # [tokens, K]
+    teacher_log_probs: np.ndarray | None = None  # [tokens, K]
 
     def check_labels(self, vocab: int, ignore_index: int) -> None:
         outside = self.labels[(self.labels < 0) | (self.labels >= vocab)]
@@ -21,35 +52,57 @@ class Tokens:
                 f"Use ignore_index ({ignore_index}) for tokens that should not count."
             )
 
-    def mean_weights(self, class_weight: np.ndarray | None) -> np.ndarray:
-        """Each token's share of the "mean" divisor."""
-        return self.weight if class_weight is None else self.weight * class_weight[self.labels]
+    def check_ids(self, name: str, vocab: int, ignore_index: int) -> None:
+        ids = np.zeros(0) if self.ids is None else self.ids
+        if (outside := ids[((ids < 0) | (ids >= vocab)) & (ids != ignore_index)]).size:
+            raise ValueError(
+                f"{name} holds {outside[0]}, outside the vocabulary [0, {vocab}). "
+                f"Use ignore_index ({ignore_index}) for empty slots."
+            )
 
-    def factors(self, reduction: str, class_weight: np.ndarray | None) -> np.ndarray:
+    def shares(self) -> np.ndarray:
+        """Each token's share of the "mean" divisor."""
+        by_class = self.class_weight
+        return self.weight if by_class is None else self.weight * by_class[self.labels]
+
+    def factors(self, reduction: str) -> np.ndarray:
         """What each token's loss is multiplied by."""
         if reduction != "mean":
             return self.weight
-        weights = self.mean_weights(class_weight)
-        if not weights.any():
-            return np.zeros_like(weights)
-        if weights.sum() == 0:
+        shares = self.shares()
+        if shares.any() and shares.sum() == 0:
             raise ValueError(
                 'reduction="mean" divides by the summed token_weight, and its positive and '
                 'negative entries cancel. Use reduction="sum".'
             )
-        return self.weight / weights.sum()
+        with np.errstate(divide="ignore"):
+            return mean_factors(np, self.weight, shares, shares.sum())
+
+    def with_teacher(self, ids: np.ndarray, log_probs: np.ndarray, empty: int) -> "Tokens":
+        """Both are [all tokens, K]. A token whose slots are all `empty` no longer counts."""
+        kept = (ids[self.rows] != empty).any(1)
+        rows = self.rows[kept]
+        tokens = replace(self, rows=rows, labels=self.labels[kept], weight=self.weight[kept])
+        log_probs = np.where(ids[rows] == empty, -np.inf, log_probs[rows])
+        return replace(tokens, ids=ids[rows], teacher_log_probs=log_probs)
+
+    def facts(self) -> dict[str, object]:
+        """What the ranks must agree on, by the name that an error gives it."""
+        return {
+            "labels": self.labels,
+            "Which tokens count": self.rows,
+            "token_weight": self.weight,
+            "class_weight": self.class_weight,
+            "ids" if self.teacher_log_probs is None else "teacher_ids": self.ids,
+            "teacher_log_probs": self.teacher_log_probs,
+        }
 
 
 def select_tokens(
     labels: np.ndarray, weight: np.ndarray | None, ignore_index: int | None, shift: bool
 ) -> Tokens:
-    """With `shift`, position t takes label and weight t + 1, and the last does not count."""
     weight = np.ones(labels.shape) if weight is None else weight.reshape(labels.shape)
-    if ignore_index is not None:
-        weight = np.where(labels == ignore_index, 0.0, weight)
-    if shift:
-        labels, weight = np.roll(labels, -1, -1), np.roll(weight, -1, -1)
-        weight[..., -1:] = 0
+    labels, weight = mask_and_shift(np, labels, weight, ignore_index, shift)
     rows = np.flatnonzero(weight)
     weight = weight.reshape(-1)[rows]
     if not np.isfinite(weight).all():

@@ -11,11 +11,12 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.modes import dtype_name
+from paddle_tp.kernels.accumulator import MatmulAccumulator
 from paddle_tp.kernels.cpu import blas
 from paddle_tp.kernels.cpu.rows import RowKernel
 from paddle_tp.kernels.cpu.sparse import SparseGradient, sample_if_cheaper
 from paddle_tp.kernels.cpu.threads import Result, share
-from paddle_tp.kernels.interface import Coefficients, Logits, Sampling
+from paddle_tp.kernels.interface import Coefficients, GradientShapes, Logits, Sampling
 
 CHUNK_BYTES = 132 * 2**20
 _TILE = 3840  # columns; wider calls make the BLAS pack tens of MiB at once
@@ -37,6 +38,9 @@ class CpuBackend(RowKernel):
         backend = copy.copy(self)
         backend.fixed_tiles = True
         return backend
+
+    def with_float32_logits(self) -> "CpuBackend":
+        return self
 
     def from_tensor(self, tensor: Tensor) -> np.ndarray:
         """A view of the tensor's memory. NumPy has no bfloat16, so that shows as uint16."""
@@ -75,6 +79,9 @@ class CpuBackend(RowKernel):
 
     def projection(self, weight: np.ndarray, transpose_y: bool, width: int) -> "CpuProjection":
         return CpuProjection(weight, transpose_y, width, self.fixed_tiles)
+
+    def accumulator(self, projection: "CpuProjection", shapes: GradientShapes) -> MatmulAccumulator:
+        return MatmulAccumulator(self, projection, shapes)
 
     def add_bias_gradient(self, total: np.ndarray, gradient: Gradient) -> None:
         sums = gradient.column_sums() if isinstance(gradient, SparseGradient) else gradient.sum(0)

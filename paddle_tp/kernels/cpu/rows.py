@@ -178,7 +178,7 @@ def row_task(
         _logits(logits, shape),
         address(labels, rows, np.int64),
         address(class_weight, width),
-        tuple(address(vector, rows) for vector in per_row),
+        tuple(address(vector, rows) for vector in per_row[:6]),
     )
 
 
@@ -193,4 +193,6 @@ def _divergence_task(
         _Distribution(_logits(d.logits, shape), address(d.max, rows), address(d.log_sum, rows))
         for d in (student, teacher)
     )
-    return _DivergenceTask(*pair, kind.share, tuple(address(vector, rows) for vector in per_row))
+    return _DivergenceTask(
+        *pair, kind.share, tuple(address(vector, rows) for vector in per_row[:6])
+    )

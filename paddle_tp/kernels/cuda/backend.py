@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from paddle_tp.kernels.accumulator import MatmulAccumulator
 from paddle_tp.kernels.cuda import matrices
 from paddle_tp.kernels.cuda.device import Device
 from paddle_tp.kernels.cuda.matrices import Scaled
 from paddle_tp.kernels.cuda.projection import CudaProjection
 from paddle_tp.kernels.cuda.rows import RowPasses
-from paddle_tp.kernels.interface import Array
+from paddle_tp.kernels.interface import Array, GradientShapes
 
 # For two chunks of logits: one waits for its gradient matmuls while the next is exchanged.
 CHUNK_BYTES = 9 * 2**28
@@ -26,6 +27,11 @@ class CudaBackend(RowPasses):
     def chunk_tokens(self, width: int) -> int:
         tokens = CHUNK_BYTES // (2 * width * (4 if self.dtype == "float32" else 2))
         return min(max(tokens // 128 * 128, 128), 8192)
+
+    def with_float32_logits(self) -> "CudaBackend":
+        if self.dtype != "float32":
+            raise NotImplementedError("float32_logits needs backend='portable' on a GPU.")
+        return self
 
     def upload(self, values: np.ndarray) -> Array:
         dtype = np.int64 if values.dtype.kind == "i" else np.float32
@@ -48,6 +54,11 @@ class CudaBackend(RowPasses):
 
     def projection(self, weight: Array, transpose_y: bool, width: int) -> CudaProjection:
         return CudaProjection(self.device, weight, transpose_y, width)
+
+    def accumulator(
+        self, projection: "CudaProjection", shapes: GradientShapes
+    ) -> MatmulAccumulator:
+        return MatmulAccumulator(self, projection, shapes)
 
     def add_bias_gradient(self, total: Array, gradient: Scaled) -> None:
         matrices.add_column_sums(self.device, total, gradient)

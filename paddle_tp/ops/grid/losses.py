@@ -14,14 +14,15 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle.modes import entry_point
+from paddle_tp._paddle.modes import dtype_name, entry_point
+from paddle_tp._paddle.tensors import sum_dtype
 from paddle_tp.comm import collectives
 from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.placement import Placement
 from paddle_tp.head.api import cross_entropy as head
 from paddle_tp.head.api import log_probs
-from paddle_tp.head.inputs.options import Options
-from paddle_tp.head.inputs.targets import Targets
+from paddle_tp.head.inputs.options import CrossEntropyOptions, LogProbOptions, OptionGroup
+from paddle_tp.head.inputs.relayed import RelayedLoss
 from paddle_tp.ops.grid.blocks import Blocks, on_grid
 
 _SETTLED_BY_THE_LAYOUT = ("group", "sequence_parallel")
@@ -32,7 +33,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, layout: Layout, **options: Any
     """`vocab_parallel_cross_entropy`, with its options, for logits that lie in `layout`."""
     with on_grid(layout) as blocks:
         blocks.activation("logits", logits)
-        request = _Request(blocks, labels, {"reduction": "mean"} | options)
+        request = _Request(blocks, labels, CrossEntropyOptions, {"reduction": "mean"} | options)
     *tokens, vocab = blocks.dense_shape("logits")
     batch = request.batch(layout, "logits", tokens, vocab)
     return batch.loss(lambda **keywords: head.vocab_parallel_cross_entropy(logits, **keywords))
@@ -53,7 +54,7 @@ def linear_cross_entropy(
     whole hidden size for its tokens and its vocabulary, and holds one chunk of their logits.
     """
     inputs, batch = _open_head(
-        hidden, weight, labels, bias, layout, {"reduction": "mean"} | options
+        hidden, weight, labels, bias, layout, CrossEntropyOptions, {"reduction": "mean"} | options
     )
     return batch.loss(lambda **keywords: head.linear_cross_entropy(**inputs, **keywords))
 
@@ -68,7 +69,7 @@ def linear_log_probs(
     **options: Any,
 ) -> log_probs.LogProbs:
     """`paddle_tp.linear_log_probs` for the arguments of `grid.linear_cross_entropy`."""
-    inputs, batch = _open_head(hidden, weight, labels, bias, layout, options)
+    inputs, batch = _open_head(hidden, weight, labels, bias, layout, LogProbOptions, options)
     own = log_probs.linear_log_probs(**inputs, **batch.keywords)
     return log_probs.LogProbs(*(x if x is None else batch.join(x) for x in vars(own).values()))
 
@@ -79,11 +80,12 @@ def _open_head(
     labels: Tensor,
     bias: Tensor | None,
     layout: Layout,
+    own: type[OptionGroup],
     options: dict[str, Any],
 ) -> tuple[dict[str, Any], "_Batch"]:
     with on_grid(layout) as blocks:
-        request = _Request(blocks, labels, options)
-        order = -1 if request.options.transpose_y else 1
+        request = _Request(blocks, labels, own, options)
+        order = -1 if request.loss.options.scoring.transpose_y else 1
         blocks.activation("hidden", hidden)
         blocks.parameter("weight", weight, layout.weight_splits[::order])
         blocks.parameter("bias", bias, [[layout.output.features]])
@@ -99,7 +101,7 @@ def _open_head(
     for axis in output.tokens[1:]:
         hidden = collectives.split(hidden, grid[axis])
     # In float32 the ranks' gradients add up unrounded, and reach `main_grad` so.
-    wide = "float64" if weight.dtype == paddle.float64 else "float32"
+    wide = sum_dtype(dtype_name(weight))
     weight = collectives.replicated(weight, [], wide)
     for cut in reversed(blocks.placements["weight"].cuts):
         if cut.group is not grid[output.features]:
@@ -112,32 +114,30 @@ def _open_head(
 class _Request:
     """The checks that must come before any line of ranks starts on its own tokens."""
 
-    def __init__(self, blocks: Blocks, labels: Tensor, keywords: dict[str, Any]) -> None:
-        if given := [name for name in _SETTLED_BY_THE_LAYOUT if name in keywords]:
-            raise TypeError(f"{given[0]} cannot be given on a grid, where the layout settles it.")
-        self.keywords, scalars = keywords, dict(keywords)
-        tensors = [scalars.pop(name, None) for name in ("token_weight", "class_weight")]
-        self.options, self.targets = Options(**scalars), Targets(labels, *tensors)
-        self.targets.check()
+    def __init__(
+        self, blocks: Blocks, labels: Tensor, own: type[OptionGroup], keywords: dict[str, Any]
+    ) -> None:
+        by = "on a grid, where the layout settles it"
+        self.keywords, self.loss = (
+            keywords,
+            RelayedLoss.of(own, keywords, _SETTLED_BY_THE_LAYOUT, by),
+        )
+        if keywords.get("metrics"):
+            raise ValueError("On a grid, take accuracy and entropy from linear_log_probs.")
+        self.targets = self.loss.targets(labels)
         self.shape = list(labels.shape)
-        self.tokens = self.targets.tokens(self.shape, self.options)
-        self.class_weight = self.targets.host_class_weight()
-        blocks.agreement.same(**self.options.shared(), class_weight=self.class_weight)
-        blocks.agreement.same(labels=self.tokens.labels, token_weight=self.tokens.weight)
-        blocks.agreement.same(**{"Which tokens count": self.tokens.rows})
+        self.tokens = self.targets.read(self.loss.options.counting)
+        blocks.agreement.same(**self.loss.options.shared(), **self.tokens.facts())
 
     def batch(self, layout: Layout, name: str, leading: list[int], vocab: int) -> "_Batch":
-        options, tokens = self.options, self.tokens
-        self.targets.check_against(name, [*leading, -1], options)
-        vocab = options.vocab_size or vocab
-        tokens.check_labels(vocab, options.ignore_index)
-        if self.class_weight is not None and len(self.class_weight) != vocab:
-            raise ValueError(f"class_weight has {len(self.class_weight)} entries, not {vocab}.")
+        options, tokens = self.loss.options.counting, self.tokens
+        self.targets.check_against(name, [*leading, -1], self.loss.options)
+        self.loss.check_vocabulary(self.targets, tokens, vocab)
         # Shifting and the mean's divisor need all tokens, so both go into labels and weights here.
         labels = np.full(math.prod(leading), options.ignore_index)
         weight = np.zeros(len(labels))
         labels[tokens.rows] = tokens.labels
-        weight[tokens.rows] = tokens.factors(options.reduction, self.class_weight)
+        weight[tokens.rows] = tokens.factors(options.reduction)
         placement = layout.grid.placement(leading, layout.splits(len(leading) + 1)[:-1])
         own = slice(*placement.spans[0])
         keywords = self.keywords | {
