@@ -72,7 +72,8 @@ def launch(
         )
         command = [python, "-u", str(script)]
         if ranks > 1:
-            command[1:1] = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
+            # An option that the launcher does not know would switch it to its slow legacy mode.
+            command[-1:-1] = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
             command[-1:-1] = ["--nproc_per_node", str(ranks), "--log_dir", name]
         with ExitStack() as stack, lifeline.held(f"{name}/lifeline"):
             with (folder / "output").open("wb") as output:

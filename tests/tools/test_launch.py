@@ -105,6 +105,13 @@ def test_a_killed_rank_is_blamed_and_not_the_peer_that_lost_it():
         run_job(abandoning_job, {}, 2)
 
 
+@pytest.mark.on(2)
+def test_ranks_come_from_paddles_current_launcher():
+    """Its legacy mode, which a stray option selects, sets no PADDLE_MASTER."""
+    assert os.environ["PADDLE_MASTER"].startswith("127.0.0.1:")
+    assert b"paddle.distributed.launch" in Path(f"/proc/{os.getppid()}/cmdline").read_bytes()
+
+
 def test_a_surrounding_job_does_not_leak_in(monkeypatch):
     outer = {"PADDLE_TRAINER_ID": "5", "PADDLE_TRAINERS_NUM": "8", "MASTER_PORT": "1"}
     for name, value in outer.items():

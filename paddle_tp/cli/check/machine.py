@@ -13,7 +13,7 @@ from paddle_tp import __version__
 from paddle_tp._paddle import mkl
 from paddle_tp._paddle.modes import device_type
 from paddle_tp.kernels import select
-from paddle_tp.kernels.cpu.rows import RowKernel
+from paddle_tp.kernels.cpu.backend import CpuBackend
 
 
 def describe() -> dict[str, Any]:
@@ -58,7 +58,7 @@ def _device_name(device: str) -> str:
         major, minor = paddle.device.cuda.get_device_capability()
         return f"{paddle.device.cuda.get_device_name()}, compute capability {major}.{minor}"
     if select.obstacle("cpu", "float32", device) is None:
-        return f"cpu with {RowKernel().instruction_set}"
+        return f"cpu with {CpuBackend().instruction_set}"
     return device
 
 
