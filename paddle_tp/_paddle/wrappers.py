@@ -3,19 +3,46 @@
 from typing import Any
 
 import paddle
-from paddle import Tensor
 
 
 def wrapped_model(wrapper: paddle.nn.Layer) -> paddle.nn.Layer | None:
     """The model inside `DataParallel` or one of fleet's wrappers."""
-    return dict(wrapper.named_children()).get("_layers")
+    children = dict(wrapper.named_children())
+    return children.get("_layers", children.get("_layer"))
 
 
-def pipeline_settings(model: Any) -> tuple[list[Any], int, bool]:
-    """A PipelineLayer's loss functions and recompute interval, and whether its stage is last."""
-    return model._loss_fn, model._recompute_interval, model._stage_id == model._num_stages - 1
+def is_pipe(model: Any) -> bool:
+    """True for fleet's `PipelineLayer`, and for a library's own copy of it."""
+    return "_loss_fn" in vars(model) and "_num_stages" in vars(model)
 
 
-def is_stage_3_parameter(parameter: Tensor) -> bool:
-    """Under fleet's sharding stage 3, a parameter is whole only inside its own layer's call."""
-    return hasattr(parameter, "fw_storage")
+def pipeline_losses(model: Any) -> list[Any]:
+    """The list of a `PipelineLayer`'s loss functions, which the schedule reads on each step."""
+    return model._loss_fn
+
+
+def is_last_stage(model: Any) -> bool:
+    return bool(model._stage_id == model._num_stages - 1)
+
+
+def is_last_chunk(model: Any, chunk_id: int | None) -> bool:
+    """An interleaved schedule runs each stage in several chunks."""
+    return chunk_id in (None, model._num_virtual_pipeline_stages - 1)
+
+
+def embedding_rows(layer: Any) -> int | None:
+    """The whole vocabulary of an embedding, sharded or not."""
+    rows = vars(layer).get("num_embeddings", vars(layer).get("_num_embeddings"))
+    return rows if isinstance(rows, int) else None
+
+
+def set_pipeline_sizes(accumulate_steps: int, micro_batch_size: int) -> None:
+    """Give a fleet that already runs the sizes that its pipeline schedule reads."""
+    paddle.distributed.fleet.fleet._user_defined_strategy.pipeline_configs = {
+        "accumulate_steps": accumulate_steps,
+        "micro_batch_size": micro_batch_size,
+    }
+
+
+def has_hooks(layer: Any) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)

@@ -61,7 +61,7 @@ class FusedHeadAndCrossEntropy(PyLayer):
 
 
 def _group_of_degree(degree: int) -> Group | None:
-    if _checks.integer("tensor_parallel_degree", degree) == 1:
+    if _checks.integer("tensor_parallel_degree", degree) in (1, -1):  # -1 is the libraries' "unset"
         return None
     group = tensor_parallel_group()
     if group is None or group.nranks != degree:

@@ -8,6 +8,7 @@ from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import device_type, entry_point, in_static_graph
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import tensor_parallel_group
+from paddle_tp.compat.patch.products import defer_head
 from paddle_tp.ops.matmul import check_linear, linear
 
 _NAMES = ("lm_output", "logit_weights")
@@ -34,7 +35,8 @@ def parallel_matmul(
             tensor_parallel_output=tensor_parallel_output,
             training=training,
         )
-    return _logits(lm_output, logit_weights, None, True, tensor_parallel_output)
+    group = group_of(logit_weights)
+    return logits(_NAMES, lm_output, logit_weights, None, True, group, tensor_parallel_output)
 
 
 @entry_point
@@ -45,16 +47,29 @@ def parallel_linear(
     tensor_parallel_output: bool = True,
 ) -> Tensor:
     """As `parallel_matmul`, for an [H, V] weight and a bias that is sharded with it."""
-    return _logits(lm_output, logit_weights, bias, False, tensor_parallel_output)
+    group = group_of(logit_weights)
+    return logits(_NAMES, lm_output, logit_weights, bias, False, group, tensor_parallel_output)
 
 
-def _logits(
-    x: Tensor, weight: Tensor, bias: Tensor | None, transpose_y: bool, keep_sharded: bool
+def logits(
+    names: tuple[str, str],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transpose_y: bool,
+    group: Group | None,
+    keep_sharded: bool,
 ) -> Tensor:
-    check_linear(_NAMES, x, weight, bias, transpose_y)
-    group = group_of(weight)
-    logits = linear(collectives.copy(x, group), weight, bias, transpose_y)
-    return logits if keep_sharded else collectives.gather(logits, group, axis=-1)
+    """Behind every `parallel_matmul`: ours, and those that `patch()` puts into the libraries."""
+    check_linear(names, x, weight, bias, transpose_y)
+
+    def make() -> Tensor:
+        shard = linear(collectives.copy(x, group), weight, bias, transpose_y)
+        return shard if keep_sharded else collectives.gather(shard, group, axis=-1)
+
+    return defer_head(
+        make, x, weight, bias, transpose_y=transpose_y, group=group, gathered=not keep_sharded
+    )
 
 
 def group_of(weight: Tensor) -> Group | None:

@@ -1,6 +1,8 @@
 """Batches, training steps and their comparison, for either library."""
 
 import contextlib
+import re
+import warnings
 
 import numpy as np
 import paddle
@@ -41,6 +43,8 @@ def batch(size=3, **keywords):
 
 
 def loss_of(output):
+    if isinstance(output, paddle.Tensor):
+        return output
     return output["loss"] if isinstance(output, dict) else output[0]
 
 
@@ -82,14 +86,30 @@ def patched(model=None, **keywords):
 
 @contextlib.contextmanager
 def no_logits(head):
-    """Fails unless the head runs, and returns no tensor."""
+    """Fails unless the head runs, and its logits are never made."""
     seen = []
     hook = head.register_forward_post_hook(lambda layer, inputs, output: seen.append(output))
     try:
         yield
     finally:
         hook.remove()
-    assert seen and not any(isinstance(output, paddle.Tensor) for output in seen)
+    assert seen and not any(map(is_made, seen))
+
+
+def is_made(output):
+    """A stand-in's `repr` is that of its real logits once they exist."""
+    if isinstance(output, tuple | list):  # the factors, or several heads' results
+        return len(output) != 4 and any(map(is_made, output))
+    return repr(output).startswith("Tensor(")
+
+
+@contextlib.contextmanager
+def wholly_fused(model, **keywords):
+    """Patches the model, and fails unless it fuses every loss without a warning."""
+    with patched(model, **keywords) as handle, warnings.catch_warnings():
+        warnings.filterwarnings("error", "paddle_tp.patch")
+        yield handle
+    assert re.search(r": ([1-9]\d*) of \1 losses were fused$", str(handle)), handle
 
 
 def assert_patch_matches(model, inputs, **keywords):
@@ -98,7 +118,7 @@ def assert_patch_matches(model, inputs, **keywords):
     expected = step(model, inputs, **keywords)
     attributes = [set(vars(layer)) for layer in layers]
     state = {name: id(value) for name, value in model.state_dict().items()}
-    with patched(model), no_logits(model.lm_head):
+    with wholly_fused(model):
         assert_same(step(model, inputs, **keywords), expected)
         assert {name: id(value) for name, value in model.state_dict().items()} == state
     assert [set(vars(layer)) for layer in layers] == attributes

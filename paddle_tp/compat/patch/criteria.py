@@ -1,95 +1,175 @@
-"""The stock language-model criteria, on deferred logits."""
+"""Adapters for the criteria whose mean we correct, and which `average_exactly` can rescale.
+
+Each computes a masked mean of token losses. An adapter steps aside as soon as its criterion has
+been changed in any way: the criterion's own code then runs, and is fused like any other.
+"""
 
 import math
 import sys
-from dataclasses import dataclass
-from operator import attrgetter
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import paddle
 from paddle import Tensor
+from paddle.distributed.fleet.meta_parallel import ParallelCrossEntropy
 
-from paddle_tp._paddle.modes import entry_point, is_tensor
-from paddle_tp.compat.patch.deferred import DeferredLogits, head_arguments
-from paddle_tp.compat.patch.edits import swapped
-from paddle_tp.compat.patch.families import FORMERS, Family
+from paddle_tp._paddle.modes import is_tensor
+from paddle_tp._paddle.wrappers import has_hooks
+from paddle_tp.comm import collectives
+from paddle_tp.comm.groups import tensor_parallel_group
+from paddle_tp.compat.patch.call import Call
+from paddle_tp.compat.patch.deferred import DeferredLogits, factors_of
+from paddle_tp.compat.patch.factors import Factors
+from paddle_tp.compat.patch.libraries import FORMERS, NLP_FAMILIES, ancestry, nlp_module
+from paddle_tp.compat.patch.losses import fused_loss
+from paddle_tp.compat.patch.products import bound_arguments, make_factors, stand_in
 from paddle_tp.head.api.counting import count_tokens
-from paddle_tp.head.api.cross_entropy import linear_cross_entropy
+
+Function = Callable[..., Any]
 
 _PADDLE_IGNORE_INDEX = -100
+_FORMERS_HOME = f"{FORMERS}.nn.criterion"
+_FORMERS_CRITERION = f"{_FORMERS_HOME}.interface.CriterionLayer"
+_NLP_CRITERIA = frozenset(
+    f"{nlp_module(family)}.{family}PretrainingCriterion" for family in NLP_FAMILIES
+)
 
 
-@dataclass
-class Step:
-    """An optimizer step whose micro-batches share one divisor."""
+def sites() -> Iterator[tuple[Any, str, Function]]:
+    """The adapters' places in the modules that have been imported."""
+    for name in _NLP_CRITERIA:
+        module, _, cls = name.rpartition(".")
+        if criterion := getattr(sys.modules.get(module), cls, None):
+            yield criterion, "forward", nlp_criterion
+    if interface := sys.modules.get(f"{_FORMERS_HOME}.interface"):
+        yield interface.CriterionLayer, "forward", _formers_criterion
+        yield sys.modules[f"{_FORMERS_HOME}.sft_loss"], "sft_loss_forward", _formers_token_loss
 
-    scale: float  # of each micro-batch's summed loss
-    seen: float = 0.0  # the weight of the tokens that have reached the criterion
+
+def is_adapted(criterion: Any) -> bool:
+    names = ancestry(criterion)
+    if _FORMERS_CRITERION not in names:
+        if names.isdisjoint(_NLP_CRITERIA):
+            return False
+        config = getattr(criterion, "config", None)
+        # Under segment and context parallelism these criteria join the ranks' losses first.
+        for split in ("sep_parallel_degree", "context_parallel_degree"):
+            if (getattr(config, split, None) or 1) > 1:
+                return False
+    loss = criterion.loss_func
+    if type(loss) not in (paddle.nn.CrossEntropyLoss, ParallelCrossEntropy):
+        return False
+    if "forward" in vars(loss) or has_hooks(loss):
+        return False
+    if _has_own_index(criterion) and loss.ignore_index != _PADDLE_IGNORE_INDEX:
+        return False
+    return type(loss) is ParallelCrossEntropy or (
+        loss.weight is None
+        and (loss.reduction, loss.axis, loss.use_softmax) == ("none", -1, True)
+        and not (loss.soft_label or loss.label_smoothing)
+    )
 
 
-@dataclass
-class FusedCriterion:
-    family: Family
-    sparse_grad: float | None
-    step: Step | None = None
+def _has_own_index(criterion: Any) -> bool:
+    """These mask tokens by an index of their own, and leave their `loss_func` at Paddle's."""
+    bloom = f"{nlp_module('Bloom')}.BloomPretrainingCriterion"
+    return not ancestry(criterion).isdisjoint((_FORMERS_CRITERION, bloom))
 
-    @entry_point
-    def forward(
-        self, criterion: Any, sliced: bool, softcap: float | None, *args: Any, **kwargs: Any
-    ) -> Any:
-        """`criterion.forward`, whose first argument is a `DeferredLogits`."""
 
-        def nlp_loss(
-            prediction_scores: DeferredLogits,
-            masked_lm_labels: Tensor,
-            loss_mask: Tensor | None = None,
-        ) -> Tensor:
-            counted = self.counted(criterion, masked_lm_labels, loss_mask)
-            return self._loss(prediction_scores, counted, sliced, softcap)
+def counted(criterion: Any, labels: Tensor, mask: Tensor | None) -> dict[str, Any]:
+    """The arguments that say which tokens count for this criterion."""
+    if _FORMERS_CRITERION in ancestry(criterion):
+        mask = None if criterion.use_filtered_label_loss else mask
+        # There a mask takes the place of `ignored_index`.
+        ignore_index = criterion.ignored_index if mask is None else _PADDLE_IGNORE_INDEX
+    else:
+        owner = criterion if _has_own_index(criterion) else criterion.loss_func
+        ignore_index = owner.ignore_index
+    if mask is not None and math.prod(mask.shape) == math.prod(labels.shape):
+        mask = mask.reshape(labels.shape)
+    return {"labels": labels, "token_weight": mask, "ignore_index": ignore_index}
 
-        def formers_loss(
-            _: Any, logits: DeferredLogits, labels: Tensor, loss_mask: Any = None, **unused: Any
-        ) -> Any:
-            counted = self.counted(criterion, labels, loss_mask)
-            loss = self._loss(logits, counted, sliced, softcap)
-            if criterion.training and not criterion.return_tuple:
-                return loss
-            scale = self.step.scale if self.step else count_tokens(**counted, group=None).scale
-            total = loss.detach() / (scale or 1.0)
-            return (loss, total) if criterion.return_tuple else total
 
-        if self.family.library != FORMERS:
-            return nlp_loss(*args, **kwargs)
-        # Only the token loss is replaced: multi-token and router losses are still added to it.
-        outer = formers_loss if criterion.loss_type == "sft" else criterion.loss_foward_fn
-        with (
-            swapped(criterion, loss_foward_fn=outer),
-            swapped(sys.modules[f"{FORMERS}.nn.criterion.sft_loss"], sft_loss_forward=formers_loss),
-        ):
-            return type(criterion).forward(criterion, *args, **kwargs)
+def formers_factors(config: Any, output: tuple[Any, ...]) -> Factors:
+    """From the four values that PaddleFormers' head returns under its fused switch."""
+    hidden, weight, bias, transpose_y = output
+    ranks = tensor_parallel_group()
+    if config.sequence_parallel:
+        hidden = collectives.gather(hidden, ranks)
+    group = ranks if weight.is_distributed else None
+    gathered = group is not None and not config.tensor_parallel_output
+    sizes = (weight.shape[0],) * group.nranks if group and gathered else None
+    return make_factors(hidden, weight, bias, transpose_y, group, sizes)
 
-    def counted(self, criterion: Any, labels: Tensor, mask: Tensor | None) -> dict[str, Any]:
-        """The arguments that say which tokens count for this criterion."""
-        ignore_index = attrgetter(self.family.ignore_index)(criterion)
-        if self.family.library == FORMERS and mask is not None:
-            if criterion.use_filtered_label_loss:
-                mask = None
-            else:  # there a mask takes the place of `ignored_index`
-                ignore_index = _PADDLE_IGNORE_INDEX
-        both = is_tensor(mask) and is_tensor(labels)
-        if both and mask is not None and math.prod(mask.shape) == math.prod(labels.shape):
-            mask = mask.reshape(labels.shape)
-        return {"labels": labels, "token_weight": mask, "ignore_index": ignore_index}
 
-    def _loss(
-        self, logits: DeferredLogits, counted: dict[str, Any], sliced: bool, softcap: float | None
-    ) -> Tensor:
-        loss = linear_cross_entropy(
-            **(head_arguments(logits, counted["labels"], sliced) | counted),
-            reduction="sum" if self.step else "mean",
-            softcap=softcap,
-            sparse_grad=self.sparse_grad,
-        )
-        if self.step is None:
-            return loss
-        self.step.seen += count_tokens(**counted, group=None).total
-        return loss * self.step.scale
+def is_formers_head(output: Any) -> bool:
+    return isinstance(output, tuple) and len(output) == 4 and isinstance(output[3], bool)
+
+
+def _fits(criterion: Any, logits: Any, labels: Any, mask: Any) -> bool:
+    z = factors_of(logits)
+    return (
+        z is not None
+        and z.axis == -1
+        and z.is_shard == (type(criterion.loss_func) is ParallelCrossEntropy)
+        and is_tensor(labels)
+        and math.prod(labels.shape) == math.prod(z.shape[:-1])
+        and (mask is None or (is_tensor(mask) and mask.stop_gradient))
+    )
+
+
+def _mean(call: Call, logits: DeferredLogits, tokens: dict[str, Any]) -> Tensor:
+    loss = fused_loss(call, logits, **tokens, reduction="sum" if call.step else "mean")
+    if call.step is None:
+        return loss
+    call.step.seen += count_tokens(**tokens, group=None).total
+    return loss * call.step.scale
+
+
+def nlp_criterion(call: Call, stock: Function, *args: Any, **kwargs: Any) -> Any:
+    criterion, logits, labels, *rest = bound_arguments(stock, args, kwargs).values()
+    mask = rest[0] if rest else None
+    if not (_is_stock(stock) and is_adapted(criterion) and _fits(criterion, logits, labels, mask)):
+        return stock(*args, **kwargs)
+    return _mean(call, logits, counted(criterion, labels, mask))
+
+
+def _formers_criterion(call: Call, stock: Function, criterion: Any, *args: Any, **kw: Any) -> Any:
+    """The criterion keeps the loss function that it was built with, out of reach of `sites`."""
+    own = criterion.loss_foward_fn
+    if _is_stock(stock) and getattr(own, "__name__", None) == "sft_loss_forward":
+        given = bound_arguments(stock, (criterion, *args), kw)
+        arguments = (given["logits"], given["labels"], given["loss_mask"])
+        return _formers_token_loss(call, own, criterion, *arguments, **given["kwargs"])
+    return stock(criterion, *args, **kw)
+
+
+def _formers_token_loss(
+    call: Call,
+    stock: Function,
+    criterion: Any,
+    logits: Any,
+    labels: Any,
+    loss_mask: Any = None,
+    **others: Any,
+) -> Any:
+    """Multi-token and router losses are added to this one by PaddleFormers' own code."""
+    z = logits[0] if isinstance(logits, tuple) and len(logits) == 1 else logits
+    adapted = _is_stock(stock) and is_adapted(criterion)
+    if adapted and is_formers_head(z):
+        z = stand_in(call, formers_factors(criterion.config, z), None)
+    if not (adapted and _fits(criterion, z, labels, loss_mask)):
+        return stock(criterion, logits, labels, loss_mask, **others)
+    tokens = counted(criterion, labels, loss_mask)
+    loss = _mean(call, z, tokens)
+    if criterion.training and not criterion.return_tuple:
+        return loss
+    scale = call.step.scale if call.step else count_tokens(**tokens, group=None).scale
+    total = loss.detach() / (scale or 1.0)
+    return (loss, total) if criterion.return_tuple else total
+
+
+def _is_stock(function: Function) -> bool:
+    """False for whatever someone has put in its place, `functools.wraps` or not."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return bool(home.startswith(_FORMERS_HOME) or home in map(nlp_module, NLP_FAMILIES))

@@ -1,90 +1,283 @@
-"""What a patched head returns in place of logits, and the losses that are taken from it."""
+"""The stand-in for logits that have not been made."""
 
+import copy
+import dataclasses
+import functools
+import inspect
 import math
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle.modes import entry_point, is_tensor
-from paddle_tp._paddle.wrappers import is_stage_3_parameter
-from paddle_tp.comm import collectives
-from paddle_tp.comm.groups import tensor_parallel_group
-from paddle_tp.compat.patch.families import Family
+from paddle_tp._paddle.sites import current_modes
+from paddle_tp.compat.patch.factors import Factors
+from paddle_tp.compat.patch.interception import suspended
+from paddle_tp.compat.patch.report import Report
+from paddle_tp.compat.patch.rules import COMMUTATIVE, RULES
+
+# Paddle's C++ code rejects a stand-in by the name of its type, so that name says who made it.
+TYPE_NAME = "logits that paddle_tp.patch deferred"
+OPERATORS = tuple(
+    f"__{name}__"
+    for names in (
+        "add radd sub rsub mul rmul truediv rtruediv pow rpow matmul rmatmul mod floordiv",
+        "eq ne lt le gt ge neg abs getitem setitem bool float int array iter",
+    )
+    for name in names.split()
+)
+_WATCHERS = ("register_hook", "retain_grads")
 
 
-class DeferredLogits(NamedTuple):
-    """The factors of logits that were not made.
+class UnfusableError(TypeError):
+    """The model did something to its logits that can be neither fused nor replayed."""
 
-    `DataParallel` takes a parameter for unused unless a tensor in the model's output was computed
-    from it. So this is a tuple, which it searches, and `traces` holds such tensors.
+
+@dataclasses.dataclass(eq=False)
+class Origin:
+    """One deferred matmul, which all stand-ins that derive from it share."""
+
+    report: Report
+    taken: bool = False  # by a fused loss
+    stale: bool = False  # that loss's backward has run, so the weight may have changed since
+
+
+class DeferredLogits:
+    """Looks like the logits, and holds their factors and the call that would have made them.
+
+    It is no subclass of Tensor, since Paddle's kernels would take it for an empty one.
     """
 
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    transpose_y: bool
-    traces: tuple[Tensor, ...] = ()
+    __slots__ = (
+        *("__weakref__", "_children", "_factors", "_make", "_modes", "_parents", "_real"),
+        *("_versions", "origins"),
+    )
+    _children: "list[weakref.ref[DeferredLogits]]"
+    _factors: Factors
+    _make: Callable[[], Tensor]
+    _modes: Callable[[], Any]
+    _parents: "Sequence[DeferredLogits]"
+    _real: Tensor | None
+    _versions: list[tuple[Tensor, int]]
+    origins: Sequence[Origin]
 
-    def astype(self, dtype: Any) -> "DeferredLogits":
-        """Mistral casts its logits to float32, in which the fused loss works anyway."""
-        return self
+    def __init__(
+        self,
+        factors: Factors,
+        make: Callable[[], Tensor],
+        origins: Sequence[Origin],
+        parents: "Sequence[DeferredLogits]" = (),
+    ) -> None:
+        self._factors = factors if paddle.is_grad_enabled() else factors.detached()
+        self._make, self._modes, self._real = make, current_modes(), None
+        self._parents, self._children, self.origins = parents, [], origins
+        self._versions = [(x, x.inplace_version) for x in factors.tensors]
+        for parent in parents:
+            parent._children.append(weakref.ref(self))
+            self._versions += parent._versions
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return Tensor
+
+    def __repr__(self) -> str:
+        return f"<{TYPE_NAME}, of shape {self.shape}>" if self._real is None else repr(self._real)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __hash__(self) -> int:
+        return id(self)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f"These logits have no {name!r}: paddle_tp.patch fused the head with the loss, so "
-            "they were never made. Only the model's own criterion can take them."
-        )
+        if self._real is not None:
+            return getattr(self._real, name)
+        if name in _DESCRIPTIONS:
+            return _DESCRIPTIONS[name](self._factors)
+        if inspect.isroutine(getattr(Tensor, name, None)):
+            return functools.partial(_method(name), self)
+        if not hasattr(Tensor, name):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return getattr(self.made(name), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in DeferredLogits.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.made(f"setting {name}"), name, value)
+
+    @property
+    def layout(self) -> Factors:
+        """For where the vocabulary lies. Once the logits are made, only they hold the values."""
+        return self._factors
+
+    @property
+    def is_taken(self) -> bool:
+        return any(origin.taken for origin in self.origins)
+
+    def made(self, cause: str) -> Tensor:
+        """The real logits, from the very calls that the model made."""
+        if self._real is None:
+            self._check_current(cause)
+            if self.is_taken and cause in _WATCHERS:
+                raise UnfusableError(
+                    f"paddle_tp.patch has fused these logits' loss, so no gradient reaches them "
+                    f"for {cause}. Call it before the loss, or undo the patch."
+                )
+            for origin in self.origins:
+                origin.report.note_made(f"the model applies {cause} to them", origin.taken)
+            self._replay()
+        return self._real
+
+    def _replay(self) -> None:
+        """All related stand-ins become real together, so that in-place changes act as in Paddle."""
+        for parent in self._parents:
+            parent._replay()
+        if self._real is not None:
+            return
+        with suspended(), self._modes():
+            self._real = self._make()
+        self._make, self._parents = Tensor, ()  # lets go of the arrays in between
+        for reference in self._children:
+            if (child := reference()) is not None:
+                child._replay()
+
+    def _check_current(self, cause: str) -> None:
+        if any(origin.stale for origin in self.origins):
+            problem = "after their loss's backward pass, when the weights may have changed"
+        elif any(x.inplace_version != version for x, version in self._versions):
+            problem = "after their hidden states, weight or bias had been changed in place"
+        else:
+            return
+        raise UnfusableError(f"paddle_tp.patch deferred logits, and {cause} needs them {problem}.")
 
 
-@entry_point
-def defer(family: Family, head: Any, hidden: Any) -> DeferredLogits:
-    weight = getattr(head, family.weight)
-    if is_stage_3_parameter(weight):
-        raise NotImplementedError(
-            "Sharding stage 3 frees the head's weight before the fused loss can use it. Use "
-            "stage 1 or 2, or undo the patch."
-        )
-    if isinstance(hidden, tuple):  # a pipeline hands masks and positions along with it
-        hidden = hidden[0]
-    bias = getattr(head, "bias", None)
-    traces = tuple(x[:1] for x in (weight, bias) if x is not None and not x.stop_gradient)
-    return DeferredLogits(hidden, weight, bias, family.is_transposed(head), traces)
+def _method(name: str) -> Callable[..., Any]:
+    def call(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return getattr(x, name)(*args, **kwargs)
+
+    return lambda *args, **kwargs: apply(name, call, args, kwargs)
 
 
-def find_deferred(output: Any) -> DeferredLogits | None:
-    """The head's factors in a model's output, or None if it holds real logits."""
-    if isinstance(output, DeferredLogits):
-        return output
-    if isinstance(output, dict):
-        return find_deferred(output.get("logits"))
-    if not isinstance(output, tuple | list) or not output:
+_DESCRIPTIONS: dict[str, Callable[[Factors], Any]] = {
+    "shape": lambda z: type(z.hidden.shape)(z.shape),
+    "ndim": lambda z: z.hidden.ndim,
+    "dim": lambda z: z.hidden.dim,
+    "size": lambda z: type(z.hidden.size)(*_size_arguments(z)),
+    "dtype": lambda z: getattr(paddle, z.dtype),
+    "place": lambda z: z.hidden.place,
+    "stop_gradient": lambda z: all(x.stop_gradient for x in z.tensors),
+    "requires_grad": lambda z: not all(x.stop_gradient for x in z.tensors),
+}
+for _name in OPERATORS:
+    setattr(DeferredLogits, _name, _method(_name))
+DeferredLogits.__name__ = TYPE_NAME
+
+
+def _size_arguments(z: Factors) -> tuple[Any, ...]:
+    """`Tensor.size` is the number of entries. Since Paddle 3.3 it can be called for the shape."""
+    return (z.shape,) if callable(z.hidden.size) else (math.prod(z.shape),)
+
+
+def is_deferred(value: object) -> bool:
+    return type(value) is DeferredLogits
+
+
+def factors_of(value: Any) -> Factors | None:
+    """None unless this is a stand-in whose logits have not been made."""
+    if not is_deferred(value) or value._real is not None:
         return None
-    if len(output) == 4 and isinstance(output[3], bool):  # from PaddleFormers' own head
-        return DeferredLogits(*output)
-    return find_deferred(output[0])
+    value._check_current("the model")
+    return value._factors
 
 
-def head_arguments(logits: DeferredLogits, labels: Tensor, sliced: bool) -> dict[str, Any]:
-    """The arguments of `linear_cross_entropy` or `linear_log_probs` for these logits.
+def apply(
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """`function(*args, **kwargs)`, where some arguments may be stand-ins."""
+    parents = [*stand_ins(args), *stand_ins(kwargs)]
+    if not parents:
+        return function(*args, **kwargs)
+    make = functools.partial(with_real_logits, name, function, args, kwargs)
+    if name in RULES and all(map(factors_of, parents)):
+        with suspended():
+            factors = _by_rule(name, function, args, kwargs, len(parents))
+        if factors is not None:
+            return derive(factors, make, parents)
+    return make()
 
-    With `sliced`, each tensor-parallel rank holds its part of the flattened tokens.
-    """
-    hidden, ranks = logits.hidden, tensor_parallel_group()
-    group = ranks if getattr(logits.weight, "is_distributed", False) else None
-    sliced = sliced and ranks is not None
-    if sliced:
-        hidden = hidden.reshape([-1, hidden.shape[-1]])
-        if group is None:  # a vocabulary that does not divide stays whole on every rank
-            hidden, sliced = collectives.gather(hidden, ranks), False
-    flat = not sliced and is_tensor(labels) and (hidden.ndim == 2 or labels.ndim == 1)
-    if flat and math.prod(hidden.shape[:-1]) == math.prod(labels.shape):
-        hidden = hidden.reshape([*labels.shape, hidden.shape[-1]])
-    return {
-        "hidden": hidden,
-        "weight": logits.weight,
-        "labels": labels,
-        "bias": logits.bias,
-        "transpose_y": logits.transpose_y,
-        "group": group,
-        "sequence_parallel": sliced,
-    }
+
+def derive(
+    factors: Factors, make: Callable[[], Tensor], parents: Sequence[DeferredLogits]
+) -> DeferredLogits:
+    return DeferredLogits(factors, make, [o for z in parents for o in z.origins], parents)
+
+
+def with_real_logits(
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    args, kwargs = substitute((args, kwargs), lambda z: z.made(name))
+    with suspended():
+        return function(*args, **kwargs)
+
+
+def _by_rule(
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], count: int
+) -> Factors | None:
+    if name in COMMUTATIVE and len(args) == 2 and not is_deferred(args[0]):
+        args = args[::-1]
+    if not args or not is_deferred(args[0]) or count != sum(map(is_deferred, args[:2])):
+        return None
+
+    def again(x: Tensor) -> Tensor:
+        return function(x, *args[1:], **kwargs)
+
+    first, *rest = (factors_of(x) or x if is_deferred(x) else x for x in args)
+    given = {key: x for key, x in kwargs.items() if key != "name" and x is not None}
+    try:
+        bound = inspect.signature(RULES[name]).bind(first, again, *rest, **given)
+    except TypeError:  # an argument that the rule does not know
+        return None
+    return RULES[name](*bound.args, **bound.kwargs)
+
+
+def stand_ins(value: Any) -> Iterator[DeferredLogits]:
+    """Those in nested tuples, lists, dicts and dataclasses."""
+    if type(value) is DeferredLogits:
+        yield value
+    else:
+        for item in _items(value):
+            yield from stand_ins(item)
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, dict):
+        return value.values()
+    return _fields(value).values()
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(type(value)):
+        return {}
+    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+
+
+def substitute(value: Any, change: Callable[[DeferredLogits], Any]) -> Any:
+    """`value` with each stand-in changed. Only the containers that hold one are copied."""
+    if is_deferred(value):
+        return change(value)
+    if next(stand_ins(value), None) is None:
+        return value
+    if fields := _fields(value):
+        return dataclasses.replace(value, **substitute(fields, change))
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = substitute(item, change)
+        return result
+    items = [substitute(item, change) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -16,10 +16,31 @@ class Edits:
         self.lines: list[str] = []
         self._reversals: list[Callable[[], object]] = []
 
+    def __deepcopy__(self, memo: Any) -> "Edits":
+        """A copy of a patched model must neither undo the original nor keep it alive."""
+        return Edits()
+
     def set(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _ABSENT)
         _write(owner, name, value)
-        self._reversals.append(lambda: _write(owner, name, before))
+
+        def reverse() -> None:
+            if vars(owner).get(name) is value:  # what someone has set since then stays
+                _write(owner, name, before)
+
+        self._reversals.append(reverse)
+
+    def set_all(self, owner: Any, values: dict[str, Any]) -> None:
+        """Replace many attributes that a module or instance has, at little cost each."""
+        names = vars(owner)
+        before = {name: names[name] for name in values}
+        names.update(values)
+        self._reversals.append(
+            lambda: names.update({k: v for k, v in before.items() if names.get(k) is values[k]})
+        )
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._reversals.append(action)
 
     def rebind(self, old: Any, new: Any) -> int:
         """Put `new` wherever a module holds `old`, under any name. Returns how many places.

@@ -2,29 +2,39 @@
 
 import importlib.util
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
-from paddle_tp import _checks
 from paddle_tp.compat.patch import averaging
+from paddle_tp.compat.patch.call import PatchOptions
 from paddle_tp.compat.patch.edits import Edits
-from paddle_tp.compat.patch.families import FORMERS, NLP
-from paddle_tp.compat.patch.fusion import Fusion, fuse
+from paddle_tp.compat.patch.fusion import Fusion, fuse, fusion_of
+from paddle_tp.compat.patch.libraries import FORMERS, NLP
 from paddle_tp.compat.patch.preference import fuse_preferences
 from paddle_tp.compat.patch.shared import replace_functions
-from paddle_tp.head.inputs.options import Execution
+from paddle_tp.head.api.metrics import Metrics
 
 
 class Patch:
-    """What `patch` returns. Printing it lists the changes; dropping it leaves them in force."""
+    """What `patch` and `patch_trainers` return. Dropping it leaves the changes in force.
 
-    def __init__(self, edits: Edits, fusion: Fusion | None) -> None:
-        self._edits, self._fusion, self._undone = edits, fusion, False
+    Printing it lists the changes, then how many losses of each model have really been fused, and
+    why any were not.
+    """
+
+    def __init__(self, edits: Edits, fusions: Callable[[], list[Fusion]]) -> None:
+        self._edits, self._fusions, self._undone = edits, fusions, False
 
     def __repr__(self) -> str:
-        title = (
-            "paddle_tp.patch, now undone, changed:" if self._undone else "paddle_tp.patch changed:"
-        )
-        return "\n  ".join([title, *self._edits.lines])
+        title = f"paddle_tp.patch{', now undone,' if self._undone else ''} changed:"
+        reports = [str(fusion.report) for fusion in self._fusions()]
+        return "\n  ".join([title, *self._edits.lines, *reports])
+
+    @property
+    def metrics(self) -> Metrics | None:
+        """With `metrics=True`, those of the latest call's first fused loss on this rank."""
+        found = [fusion.report.metrics for fusion in self._fusions()]
+        return next((metrics for metrics in reversed(found) if metrics is not None), None)
 
     def undo(self) -> None:
         """Restore everything. A second call does nothing."""
@@ -37,46 +47,64 @@ class Patch:
         The Trainer averages the means of its micro-batches and data-parallel ranks, which gives
         a token in a short micro-batch more weight than one in a long one. Auxiliary losses are
         still averaged that way. Call this before `trainer.train()`.
+
+        Raises:
+            TypeError: if the model's criterion is not one of the masked means that `patch` knows.
         """
-        if self._fusion is None or self._undone:
+        if not self._fusions() or self._undone:
             raise ValueError("average_exactly needs a patch(model) that has not been undone.")
-        averaging.average_exactly(trainer, self._fusion, self._edits)
+        averaging.average_exactly(trainer, self._fusions(), self._edits)
 
 
 def patch(
-    model: Any = None, *, eval_logits: bool = True, sparse_grad: float | None = None
+    model: Any = None,
+    *,
+    eval_logits: bool | Literal["ids"] = True,
+    sparse_grad: float | None = None,
+    metrics: bool = False,
 ) -> Patch:
-    """Fuse the head and loss of a PaddleNLP or PaddleFormers model, in place.
+    """Fuse a model's language-model head with its cross entropy, in place.
 
-    In training mode, a call with labels then returns the mean loss over the tokens that count,
-    and None for the logits. Parameters, state-dict keys and all other calls stay as they were.
-    A model that is not known raises, and is left unchanged.
+    The model may be of any class. In training mode, a matmul with a vocabulary-sized weight is
+    put off, and if its result reaches Paddle's cross entropy, the two run as one
+    `linear_cross_entropy`. The loss is the model's own, and the logits are None in its output.
+    On their way they may be reshaped, sliced, transposed, cast, given a bias or a LoRA term,
+    scaled or soft-capped. For anything else the real logits are made, with one warning.
+    Parameters, state-dict keys and calls without a loss stay as they were.
 
-    With no model, replace the libraries' own `parallel_matmul`, `parallel_linear` and fused loss
-    wherever they were imported, and fuse DPO and KTO for every model whose config sets
-    `use_fused_head_and_loss_fn`. That covers the libraries that are imported, or if neither is,
-    those that are installed.
+    With no model, replace PaddleNLP's and PaddleFormers' own `parallel_matmul`, `parallel_linear`
+    and fused loss wherever they were imported, and fuse DPO and KTO for every model whose config
+    sets `use_fused_head_and_loss_fn`. That covers the libraries that are imported, or if neither
+    is, those that are installed.
 
     Args:
-        model: a causal language model or its `Pipe`, bare or inside LoRA's or fleet's wrappers.
-        eval_logits: False fuses in evaluation mode too, which then returns no logits.
+        model: a Layer that computes its own loss, or a `PipelineLayer`; bare, or inside LoRA's or
+            fleet's wrappers.
+        eval_logits: True leaves evaluation mode alone. False fuses it too, and returns no logits.
+            "ids" fuses it, and returns each token's likeliest id in place of its logits.
         sparse_grad: as in `linear_cross_entropy`.
+        metrics: keep each call's `Metrics` on the handle, and add `token_accuracy` and
+            `token_entropy` to the log of a Trainer that runs the model.
     """
-    eval_logits = _checks.flag("eval_logits", eval_logits)
-    sparse_grad = Execution(sparse_grad=sparse_grad).checked().sparse_grad
-    edits = Edits()
-    if model is not None:
-        return Patch(edits, fuse(model, edits, eval_logits, sparse_grad))
-    if not eval_logits:
-        raise ValueError("eval_logits=False concerns one model: pass it to patch(model).")
+    options, edits = PatchOptions(eval_logits, sparse_grad, metrics), Edits()
+    if model is None and (options.eval_logits is not True or options.metrics):
+        given = "metrics=True" if options.metrics else f"eval_logits={eval_logits!r}"
+        raise ValueError(f"{given} concerns one model: pass it to patch(model).")
     try:
-        for library in _libraries():
+        fusions = [] if model is None else [fuse(model, options, edits)]
+        for library in _libraries() if model is None else ():
             replace_functions(library, edits)
-            fuse_preferences(library, edits, sparse_grad)
+            fuse_preferences(library, edits, options)
     except BaseException:
         edits.undo()
         raise
-    return Patch(edits, None)
+    return Patch(edits, fusions.copy)
+
+
+def fuse_by_default(model: Any) -> None:
+    """`patch(model)` unless that has been done. A later `patch` then only sets its options."""
+    if fusion_of(model) is None:
+        fuse(model, PatchOptions(), Edits()).is_default = True
 
 
 def _libraries() -> list[str]:

@@ -9,18 +9,22 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle.modes import in_static_graph
-from paddle_tp.compat.patch.criteria import FusedCriterion
-from paddle_tp.compat.patch.deferred import DeferredLogits, defer, find_deferred, head_arguments
+from paddle_tp._paddle.modes import entry_point, in_static_graph
+from paddle_tp.compat.patch import criteria, deferred
+from paddle_tp.compat.patch.call import PatchOptions
 from paddle_tp.compat.patch.edits import Edits, swapped
-from paddle_tp.compat.patch.families import FAMILIES, FORMERS, NLP, Family
-from paddle_tp.compat.patch.parts import check_whole_sequences
+from paddle_tp.compat.patch.factors import Factors
+from paddle_tp.compat.patch.interception import current, suspended
+from paddle_tp.compat.patch.libraries import FORMERS, NLP, NLP_FAMILIES, nlp_module
+from paddle_tp.compat.patch.operations import InterceptedCall, show_factors_to_data_parallel
+from paddle_tp.compat.patch.report import Report
 from paddle_tp.head.api.log_probs import linear_log_probs
 
 SWITCH = "use_fused_head_and_loss_fn"
@@ -30,25 +34,24 @@ _NO_LABEL = -100
 Function = Callable[..., Any]
 
 
-def fuse_preferences(library: str, edits: Edits, sparse_grad: float | None) -> None:
+def fuse_preferences(library: str, edits: Edits, options: PatchOptions) -> None:
     def wrap(path: str, wrapper: Function, *settings: Any) -> None:
         owner, name = _locate(path)
         stock = getattr(owner, name)
         edits.set(owner, name, functools.wraps(stock)(wrapper(stock, *settings)))
 
     if library == FORMERS:  # its shared head defers by itself
-        wrap(f"{FORMERS}.nn.criterion.dpo_loss:dpo_logps", _formers_logps, sparse_grad)
+        wrap(f"{FORMERS}.nn.criterion.dpo_loss:dpo_logps", _formers_logps, options)
     else:
-        home = f"{NLP}.transformers"
-        wrap(f"{home}.dpo_criterion:DPOCriterion.dpo_logps", _nlp_logps, sparse_grad)
-        wrap(f"{home}.kto_criterion:KTOCriterion.kto_logps", _nlp_logps, sparse_grad)
+        home, report = f"{NLP}.transformers", Report(f"a model with {SWITCH}")
+        wrap(f"{home}.dpo_criterion:DPOCriterion.dpo_logps", _nlp_logps, options)
+        wrap(f"{home}.kto_criterion:KTOCriterion.kto_logps", _nlp_logps, options)
         wrap(f"{NLP}.generation.utils:GenerationMixin.generate", _generate)
-        for family in (family for family in FAMILIES if family.library == NLP):
-            head, criterion = (
-                ":".join(n[0].rsplit(".", 1)) for n in (family.heads, family.criteria)
-            )
-            wrap(f"{head}.forward", _head, family)
-            wrap(f"{criterion}.forward", _criterion, FusedCriterion(family, sparse_grad))
+        for family in NLP_FAMILIES:
+            prefix = f"{nlp_module(family)}:{family}"
+            wrap(f"{prefix}LMHead.forward", _head, options, report)
+            wrap(f"{prefix}PretrainingCriterion.forward", _criterion, options, report)
+        show_factors_to_data_parallel(edits)
     losses = "DPO is" if library == FORMERS else "DPO and KTO are"
     edits.lines.append(f"{library}: {losses} fused where config.{SWITCH} is set")
 
@@ -59,26 +62,37 @@ def _locate(path: str) -> tuple[Any, str]:
     return functools.reduce(getattr, owners, importlib.import_module(module)), name
 
 
-def _head(stock: Function, family: Family) -> Function:
-    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _head(stock: Function, options: PatchOptions, report: Report) -> Function:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if in_static_graph() or not getattr(self.config, SWITCH, False):
-            return stock(self, hidden_states, *args, **kwargs)
-        check_whole_sequences(self.config)
-        return defer(family, self, hidden_states)
+            return stock(self, *args, **kwargs)
+        call = InterceptedCall(options, report, frozenset([self.config.vocab_size]))
+        return _during(call, lambda: stock(self, *args, **kwargs))
 
     return forward
 
 
-def _criterion(stock: Function, fused: FusedCriterion) -> Function:
+def _criterion(stock: Function, options: PatchOptions, report: Report) -> Function:
     """A model whose head defers may still be called with labels."""
 
     def forward(self: Any, prediction_scores: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(prediction_scores, DeferredLogits):
+        if not deferred.is_deferred(prediction_scores):
             return stock(self, prediction_scores, *args, **kwargs)
-        sliced = fused.family.gathers_sequence and self.config.sequence_parallel
-        return fused.forward(self, sliced, None, prediction_scores, *args, **kwargs)
+        call = InterceptedCall(options, report, frozenset(), has_deferred=True)
+        return _during(
+            call,
+            lambda: criteria.nlp_criterion(
+                current(), stock, self, prediction_scores, *args, **kwargs
+            ),
+        )
 
     return forward
+
+
+@entry_point
+def _during(call: InterceptedCall, function: Callable[[], Any]) -> Any:
+    with nullcontext() if current() else call.running():
+        return function()
 
 
 def _generate(stock: Function) -> Function:
@@ -91,20 +105,20 @@ def _generate(stock: Function) -> Function:
     return generate
 
 
-def _nlp_logps(stock: Function, sparse_grad: float | None) -> Function:
+def _nlp_logps(stock: Function, options: PatchOptions) -> Function:
     signature = inspect.signature(stock)
 
     def logps(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         self, output, first, second, spans, *rest = given.values()
         config = self.config
-        if (logits := find_deferred(output)) is None:
+        if (logits := _unmade(output, config)) is None:
             with swapped(config, **{SWITCH: False}):  # a reference model that made its logits
-                return stock(*args, **kwargs)
+                return deferred.with_real_logits("a preference loss", stock, args, kwargs)
         labels, spans = first + second, spans[0] if spans.ndim == 3 else spans
         packed = getattr(config, _SPARSE, False)
         kept = labels != getattr(self, "ignore_label", 0) if packed else _inside(spans, labels)
-        losses = -_log_probs(logits, labels, kept, config, sparse_grad)
+        losses = -_log_probs(logits, labels, kept, options)
         if packed:  # the spans then count only the tokens that have a label, as one row
             index = paddle.nonzero(kept.flatten()).flatten()
             losses, first, second = (
@@ -117,7 +131,7 @@ def _nlp_logps(stock: Function, sparse_grad: float | None) -> Function:
     return logps
 
 
-def _formers_logps(stock: Function, sparse_grad: float | None) -> Function:
+def _formers_logps(stock: Function, options: PatchOptions) -> Function:
     signature = inspect.signature(stock)
     factors = ("hidden_states", "lm_head_weight", "lm_head_bias", "transpose_y")
 
@@ -125,12 +139,12 @@ def _formers_logps(stock: Function, sparse_grad: float | None) -> Function:
         bound = signature.bind(*args, **kwargs)
         given = bound.arguments
         self, labels = given["self"], given["response_labels"]
-        logits = find_deferred(given["logits"])
+        output = given["logits"]
         if given.get("hidden_states") is not None:
-            logits = DeferredLogits(*(given[name] for name in factors))
-        if logits is None:
+            output = tuple(given[name] for name in factors)
+        if (logits := _unmade(output, self.config)) is None:
             return stock(*args, **kwargs)
-        losses = -_log_probs(logits, labels, labels != _NO_LABEL, self.config, sparse_grad)
+        losses = -_log_probs(logits, labels, labels != _NO_LABEL, options)
         if self.use_filtered_label_loss:  # it picks tokens from the first row, by flat index
             losses = losses.reshape([1, -1])
         given.update(logits=losses.unsqueeze(-1), hidden_states=None)
@@ -152,11 +166,24 @@ def _inside(spans: Tensor, labels: Tensor) -> Tensor:
     return paddle.to_tensor(inside)
 
 
-def _log_probs(
-    logits: DeferredLogits, labels: Tensor, kept: Tensor, config: Any, sparse_grad: float | None
-) -> Tensor:
+def _unmade(output: Any, config: Any) -> Factors | None:
+    """The head's factors in a model's output, or None if it holds real logits."""
+    if criteria.is_formers_head(output):
+        return criteria.formers_factors(config, output)
+    if isinstance(output, dict):
+        return _unmade(output.get("logits"), config)
+    if isinstance(output, tuple | list) and output:
+        return _unmade(output[0], config)
+    if (factors := deferred.factors_of(output)) is not None:
+        for origin in output.origins:
+            origin.taken = True
+    return factors
+
+
+def _log_probs(logits: Factors, labels: Tensor, kept: Tensor, options: PatchOptions) -> Tensor:
     labels = paddle.where(kept, labels, paddle.full_like(labels, _NO_LABEL))
-    # Only a model that splits its tokens over the ranks hands its head a flat array of them.
-    sliced = bool(config.sequence_parallel) and logits.hidden.ndim == 2
-    arguments = head_arguments(logits, labels, sliced)
-    return linear_log_probs(**arguments, sparse_grad=sparse_grad).log_probs
+    if (call := current()) is not None:
+        call.report.fused += 1
+    with suspended():
+        arguments = logits.arguments(labels)
+        return linear_log_probs(**arguments, sparse_grad=options.sparse_grad).log_probs

@@ -13,9 +13,7 @@ from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.compat import matmul
 from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
 from paddle_tp.compat.patch.edits import Edits
-from paddle_tp.compat.patch.families import FORMERS, NLP
-from paddle_tp.ops.linear import column_parallel_linear
-from paddle_tp.ops.matmul import check_linear
+from paddle_tp.compat.patch.libraries import FORMERS, NLP
 
 MARK = "_paddle_tp_replacement"
 
@@ -60,9 +58,7 @@ def replace_functions(library: str, edits: Edits) -> None:
     for row in _MATMULS[library]:
         stock = getattr(module(row.module), row.name)
         pairs.append((stock, _with_signature(stock, _matmul(row, stock))))
-    fused = _with_signature(
-        home.fused_head_and_loss_fn, lambda given: fused_head_and_loss_fn(*given.values())
-    )
+    fused = _with_signature(home.fused_head_and_loss_fn, _fused_loss)
     # A class of its own, so that undoing leaves alone whoever imported ours.
     layer = type("FusedHeadAndCrossEntropy", (FusedHeadAndCrossEntropy,), {})
     pairs += [(home.fused_head_and_loss_fn, fused), (home.FusedHeadAndCrossEntropy, layer)]
@@ -71,6 +67,10 @@ def replace_functions(library: str, edits: Edits) -> None:
         edits.lines.append(
             f"{stock.__module__}.{stock.__name__}: replaced in {places} place{'s' * (places != 1)}"
         )
+
+
+def _fused_loss(given: dict[str, Any]) -> Tensor:
+    return fused_head_and_loss_fn(*given.values())  # the libraries name the degree differently
 
 
 def _with_signature(
@@ -97,10 +97,8 @@ def _matmul(row: _Matmul, stock: Callable[..., Tensor]) -> Callable[[dict[str, A
         (x_name, x), (weight_name, weight), *_ = given.items()
         bias, transpose_y = given.get("bias"), given.get("transpose_y", row.transposed)
         keep_sharded = given.get("tensor_parallel_output", given.get("parallel_output"))
-        check_linear((x_name, weight_name), x, weight, bias, transpose_y)
         group = tensor_parallel_group() if row.always_sharded else matmul.group_of(weight)
-        return column_parallel_linear(
-            x, weight, bias, group, transpose_y=transpose_y, gather_output=not keep_sharded
-        )
+        names = x_name, weight_name
+        return matmul.logits(names, x, weight, bias, transpose_y, group, bool(keep_sharded))
 
     return body

@@ -1,0 +1,147 @@
+"""Paddle's cross entropies, on a stand-in.
+
+Only the kernel that gives each token's loss is replaced. Class weights and the reduction are
+applied by Paddle's own code, so they mean exactly what they mean without the patch.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_tp._paddle.modes import amp_dtype, dtype_name, without_amp
+from paddle_tp._paddle.tensors import INTEGERS, cast
+from paddle_tp.compat.patch.call import Call
+from paddle_tp.compat.patch.deferred import DeferredLogits, factors_of, with_real_logits
+from paddle_tp.compat.patch.factors import Factors
+from paddle_tp.compat.patch.interception import suspended
+from paddle_tp.compat.patch.products import bound_arguments, caller, is_same_group
+from paddle_tp.head.api.cross_entropy import linear_cross_entropy
+from paddle_tp.head.eager import Expectation, expecting_equal_gradients
+
+Function = Callable[..., Any]
+
+
+def fused_loss(call: Call, logits: DeferredLogits, labels: Tensor, **options: Any) -> Tensor:
+    """`linear_cross_entropy` of a stand-in. `labels` has one entry a token, in any shape."""
+    factors, report, origins = factors_of(logits), call.report, logits.origins
+    assert factors is not None
+    measured = call.options.metrics and not call.losses
+    # Gradients that are made in forward are kept until backward. A criterion that works through
+    # its logits in slices would keep a weight gradient for each.
+    report.weighs_tokens |= any(each.missed for each in report.expectations)
+    early = not (report.weighs_tokens or logits.is_taken)
+    expecting = expecting_equal_gradients() if early else nullcontext(Expectation())
+    with suspended(), without_amp(), expecting as expectation:
+        loss = linear_cross_entropy(
+            **factors.arguments(labels),
+            **options,
+            sparse_grad=call.options.sparse_grad,
+            metrics=measured,
+        )
+    if measured:
+        loss, metrics = loss
+        report.record(metrics, call.training)
+    report.expectations.append(expectation)
+    call.losses += 1
+    report.fused += 1
+    for origin in origins:
+        origin.taken = True
+
+    def on_backward(gradient: Tensor) -> None:
+        for origin in origins:
+            origin.stale = True
+
+    if not loss.stop_gradient:
+        loss.register_hook(on_backward)
+    return loss
+
+
+def cross_entropy_kernel(call: Call, stock: Function, *args: Any) -> Any:
+    logits, label, soft_label, use_softmax, _, ignore_index, axis = args
+    z = factors_of(logits)
+    # `cross_entropy` drops the kernel's first result, the softmax. Other callers may want it.
+    plain = use_softmax and not soft_label and caller().f_code.co_name == "cross_entropy"
+    if z is None or z.is_shard or not plain or not _has_label_per_token(z, label, axis):
+        return _unfused(call, logits, "a cross entropy that cannot be fused", stock, args, {})
+    return None, _token_losses(call, logits, label, ignore_index)
+
+
+def parallel_cross_entropy(call: Call, stock: Function, *args: Any, **kwargs: Any) -> Any:
+    given = bound_arguments(stock, args, kwargs)
+    logits, label, z = given["logits"], given["label"], factors_of(given["logits"])
+    if z is not None and z.is_shard and is_same_group(z.group, given["group"]):
+        label = label.unsqueeze(-1) if label.ndim < logits.ndim else label
+        if not given["return_softmax"] and _has_label_per_token(z, label, -1):
+            return _token_losses(call, logits, label, given["ignore_index"])
+    return _unfused(call, logits, "this ParallelCrossEntropy", stock, args, kwargs, always=True)
+
+
+def smoothed_cross_entropy(call: Call, stock: Function, *args: Any, **kwargs: Any) -> Any:
+    """With label smoothing, Paddle would make a one-hot array as large as the logits."""
+    given = bound_arguments(stock, args, {_keyword(k): v for k, v in kwargs.items()})
+    logits, label, smoothing = given["input"], given["label"], given.get("label_smoothing")
+    z = factors_of(logits)
+    if z is None or not smoothing or not _smooths_plainly(z, given):
+        return stock(*args, **kwargs)
+    loss = _token_losses(call, logits, label.unsqueeze(-1), -100, label_smoothing=smoothing)
+    divisor = None
+    if (weight := given["weight"]) is not None:  # by the mean weight of the smoothed target
+        each = (1 - smoothing) * weight.gather(label.flatten()) + smoothing * weight.mean()
+        loss, divisor = cast(loss, dtype_name(weight)) * each.reshape(loss.shape), each.sum()
+    if given["reduction"] == "mean":
+        return loss.mean() if divisor is None else loss.sum() / divisor
+    return loss.sum() if given["reduction"] == "sum" else loss
+
+
+def _keyword(name: str) -> str:
+    return "label" if name == "target" else name
+
+
+def _smooths_plainly(z: Factors, given: dict[str, Any]) -> bool:
+    """Paddle's smoothing has no ignored labels, and its mean miscounts for an index above -1."""
+    label, weight = given["label"], given["weight"]
+    return (
+        not (z.is_shard or given["soft_label"] or given["ignore_index"] >= 0 or 0 in z.shape)
+        and given["use_softmax"]
+        and given["axis"] == z.axis == -1
+        and given["reduction"] in ("mean", "sum", "none")
+        and _has_label_per_token(z, label.unsqueeze(-1), -1)
+        and bool((label >= 0).all())
+        and (weight is None or (list(weight.shape) == [z.width] and bool((weight > 0).all())))
+    )
+
+
+def _has_label_per_token(z: Factors, label: Tensor, axis: int) -> bool:
+    expected = z.shape
+    expected[z.axis] = 1
+    same_axis = (axis - z.axis) % len(expected) == 0
+    return same_axis and list(label.shape) == expected and dtype_name(label) in INTEGERS
+
+
+def _token_losses(
+    call: Call, logits: DeferredLogits, label: Tensor, ignore_index: int, **options: Any
+) -> Tensor:
+    """In the shape of `label`, which has size 1 on the vocabulary's axis."""
+    z = factors_of(logits)
+    assert z is not None
+    labels = label.squeeze(z.axis)
+    loss = fused_loss(call, logits, labels, reduction="none", ignore_index=ignore_index, **options)
+    return cast(paddle.unsqueeze(loss, z.axis), dtype_name(loss) if amp_dtype() else z.dtype)
+
+
+def _unfused(
+    call: Call,
+    logits: Any,
+    cause: str,
+    stock: Function,
+    args: Any,
+    kwargs: dict[str, Any],
+    always: bool = False,
+) -> Any:
+    result = with_real_logits(cause, stock, args, kwargs)
+    if always or not call.vocabularies.isdisjoint(logits.shape[1:]):  # not some small classifier's
+        call.report.note_unfused()
+    return result

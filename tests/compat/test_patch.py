@@ -1,0 +1,402 @@
+"""`patch` on models of no library. The unpatched model is the reference."""
+
+import collections
+import copy
+import dataclasses
+import threading
+import warnings
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed.fleet.utils import recompute
+from paddle.nn import functional as F
+from scipy.special import log_softmax
+
+import paddle_tp as tp
+from paddle_tp.compat.patch.patching import fuse_by_default
+from paddle_tp.head import eager
+from support.plain_model import Plain, masked_mean, through, token_losses
+from support.steps import (
+    HIDDEN,
+    LENGTH,
+    VOCAB,
+    assert_patch_matches,
+    assert_same,
+    batch,
+    no_logits,
+    patched,
+    randomise,
+    step,
+    wholly_fused,
+)
+
+WEIGHTS = np.linspace(0.5, 3, VOCAB, dtype="float32")
+
+
+def test_the_loss_is_the_float64_one():
+    model, inputs = Plain(), batch()
+    logits, labels = model(inputs["input_ids"]).numpy().astype("float64"), inputs["labels"].numpy()
+    each = -np.take_along_axis(log_softmax(logits, -1), labels.clip(0)[..., None], -1)
+    with wholly_fused(model), no_logits(model.lm_head):
+        loss, logits = model(**inputs)
+    assert logits is None and float(loss) == pytest.approx(each[labels >= 0].mean(), rel=1e-6)
+
+
+CHANGES = {
+    "reshape": lambda m, z: z.reshape([-1, VOCAB]).reshape((3, LENGTH, -1)).reshape([0, 0, VOCAB]),
+    "functions": lambda m, z: paddle.cast(paddle.reshape(z, z.shape), "float32").contiguous(),
+    "flatten": lambda m, z: z.flatten(0, 1).unsqueeze(0).squeeze(0).reshape(z.shape),
+    "transpose": lambda m, z: paddle.transpose(z.transpose([2, 0, 1]), perm=[1, 2, 0]),
+    "index": lambda m, z: z[:, ::-1][..., :, :][[2, 0, 1][0] :: -1, :, :],
+    "gather": lambda m, z: paddle.gather(z, paddle.arange(LENGTH).flip(0), axis=1),
+    "slice": lambda m, z: z.slice([1], [0], [LENGTH]),
+    "bias": lambda m, z: m.offset + z + m.offset.reshape([1, 1, -1]),
+    "scale": lambda m, z: paddle.add(0.5 * z * 3 / 2, m.offset),
+    "learnt scale": lambda m, z: z * m.gain / (m.gain + 1),
+    "softcap": lambda m, z: 0.7 * paddle.tanh(z / 0.7),
+    "tanh": lambda m, z: (z * 2).tanh() * 5 / 3,
+    "float64": lambda m, z: z.astype("float64").astype("float32"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_known_change_is_fused(name):
+    assert_patch_matches(through(CHANGES[name]), batch())
+
+
+def lora(model, hidden, labels):
+    logits = model.lm_head(hidden)
+    logits += hidden @ model.up.weight[:, :3] @ model.embedding.weight[:, :3].T * 0.5
+    return masked_mean(logits, labels)
+
+
+def two_losses(model, hidden, labels):
+    logits = model.lm_head(hidden)
+    ahead = masked_mean(model.lm_head(hidden[:, :-1] * 2), labels[:, 1:])
+    return masked_mean(logits, labels) + 0.3 * ahead + masked_mean(logits[:, 2:], labels[:, 2:])
+
+
+def padded(model, hidden, labels):
+    return masked_mean(model.lm_head(hidden)[..., :40], labels.clip(max=39))
+
+
+COMPUTATIONS = {
+    "tied": lambda m, h, y: masked_mean(paddle.matmul(h, m.embedding.weight, transpose_y=True), y),
+    "tied, by .T": lambda m, h, y: masked_mean(h @ m.embedding.weight.T, y),
+    "classes first": lambda m, h, y: F.cross_entropy(m.lm_head(h).transpose([0, 2, 1]), y, axis=1),
+    "masked rows": lambda m, h, y: F.cross_entropy(m.lm_head(h)[y >= 0], y[y >= 0]),
+    "recomputed loss": lambda m, h, y: recompute(masked_mean, m.lm_head(h), y),
+    "non-reentrant": lambda m, h, y: recompute(masked_mean, m.lm_head(h), y, use_reentrant=False),
+    "by sequence": lambda m, h, y: token_losses(m.lm_head(h), y).sum(1).square().mean(),
+    "detached": lambda m, h, y: masked_mean(m.lm_head(h).detach(), y) * m.gain.sum(),
+    "lora": lora,
+    "two losses": two_losses,
+    "padded": padded,
+}
+
+
+@pytest.mark.parametrize("name", COMPUTATIONS)
+def test_a_known_computation_is_fused(name):
+    assert_patch_matches(Plain(COMPUTATIONS[name]), batch())
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("ignore_index", "smoothing"), [(-100, 0), (5, 0), (-100, 0.2)])
+def test_the_losss_own_settings_count(ignore_index, smoothing, weighted, reduction):
+    weight = paddle.to_tensor(WEIGHTS) if weighted else None
+    loss = paddle.nn.CrossEntropyLoss(weight, ignore_index, reduction, label_smoothing=smoothing)
+    model = through(lambda m, z: z, lambda z, y: loss(z, y).square().sum())
+    assert_patch_matches(model, batch(ignore_index=7 if smoothing else ignore_index))
+
+
+def test_an_mlp_as_wide_as_the_vocabulary_does_no_harm():
+    assert_patch_matches(Plain(inner=VOCAB), batch())
+
+
+def test_a_view_made_without_grad_has_none():
+    def change(model, logits):
+        with paddle.no_grad():
+            return logits * 2
+
+    assert_patch_matches(
+        Plain(lambda m, h, y: masked_mean(change(m, m.lm_head(h)), y) + h.sum()), batch()
+    )
+
+
+class Doubled(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 7
+
+
+def banned(model, logits):
+    view = logits.reshape([-1, VOCAB]) * 1
+    logits[:, :, 0] = -5.0
+    return logits + view.reshape(logits.shape)
+
+
+def hooked(model, logits):
+    logits.register_hook(lambda gradient: gradient * 3)
+    return logits
+
+
+UNKNOWN = {
+    "sin": lambda m, z: paddle.sin(z),
+    "softmax": lambda m, z: F.softmax(z),
+    "concat": lambda m, z: paddle.concat([z[:, :2], z[:, 2:] * 2], 1),
+    "negative": lambda m, z: z * -1,
+    "by token": lambda m, z: paddle.arange(LENGTH).astype("float32")[:, None] * z,
+    "minus": lambda m, z: m.offset - z,
+    "bias after a cap": lambda m, z: z.tanh() + m.offset,
+    "across the vocabulary": lambda m, z: z.reshape([3, -1]).flip(1).reshape(z.shape),
+    "vocabulary index": lambda m, z: z[..., ::-1],
+    "PyLayer": lambda m, z: Doubled.apply(z),
+    "recompute": lambda m, z: recompute(lambda x: x.sin(), z),
+    "in place": banned,
+    "gradient hook": hooked,
+}
+
+
+def assert_honoured(model, words, inputs=None):
+    inputs = inputs or batch()
+    expected = step(model, inputs)
+    with patched(model) as handle, pytest.warns(UserWarning, match=words) as caught:
+        for _ in range(2):
+            assert_same(step(model, inputs), expected)
+    assert len(caught) == 1 and "full logits were made" in str(handle)
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_an_unknown_change_gets_real_logits_and_one_warning(name):
+    assert_honoured(through(UNKNOWN[name]), r"paddle_tp\.patch: in Plain.* the model applies")
+
+
+def test_logits_that_are_needed_after_the_loss_are_made():
+    def z_loss(logits, labels):
+        return masked_mean(logits, labels) + paddle.logsumexp(logits, -1).square().mean()
+
+    assert_honoured(through(lambda m, z: z, z_loss), "logsumexp")
+
+
+def test_soft_labels_get_real_logits():
+    def soft(logits, labels):
+        return F.cross_entropy(logits, F.one_hot(labels.clip(0), VOCAB) / 2, soft_label=True)
+
+    assert_honoured(through(lambda m, z: z, soft), "cross entropy that cannot be fused")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_head_inside_recompute_keeps_its_gradients(reentrant):
+    model = Plain(lambda m, h, y: masked_mean(recompute(m.lm_head, h, use_reentrant=reentrant), y))
+    assert_honoured(model, "do not come straight from a matmul")
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_hooks_and_replaced_forwards_are_honoured(before):
+    def meddle(model):
+        head, whole = model.lm_head.forward, model.forward
+        model.lm_head.forward = lambda hidden: head(hidden) + model.offset
+        model.lm_head.register_forward_post_hook(
+            lambda layer, inputs, z: z * 3 if isinstance(z, paddle.Tensor) else z
+        )
+        model.forward = lambda **inputs: (*(out := whole(**inputs)), out[1].square().mean())
+        model.register_forward_post_hook(lambda layer, x, out: out[0] + out[2] + out[1].max())
+        return model
+
+    expected, model = step(meddle(Plain()), batch()), meddle(Plain()) if before else Plain()
+    with patched(model), pytest.warns(UserWarning, match="square"):
+        assert_same(step(model if before else meddle(model), batch()), expected)
+    assert_same(step(model, batch()), expected, tolerance=0)
+
+
+def changed_in_place(model, hidden, labels):
+    hidden = hidden * 1
+    logits = model.lm_head(hidden)
+    hidden.scale_(2)
+    return masked_mean(logits, labels)
+
+
+def late_hook(model, hidden, labels):
+    logits = model.lm_head(hidden)
+    return masked_mean(logits, labels), hooked(model, logits)
+
+
+RAW_SINE = paddle._C_ops.sin
+
+
+@pytest.mark.parametrize(
+    ("compute", "words"),
+    [
+        (lambda m, h, y: RAW_SINE(m.lm_head(h)), r"compiled function.*sin\(\)"),
+        (changed_in_place, "changed in place"),
+        (late_hook, "register_hook"),
+    ],
+)
+def test_what_cannot_be_honoured_is_an_error_that_names_patch(compute, words):
+    model = Plain(compute)
+    with patched(model), pytest.raises(TypeError, match=rf"paddle_tp\.patch.*{words}"):
+        model(**batch())
+
+
+@pytest.mark.filterwarnings("ignore:paddle_tp.patch")
+def test_kept_logits_can_be_made_until_backward():
+    model, kept = Plain(), []
+    model.lm_head.register_forward_post_hook(lambda layer, inputs, z: kept.append(z))
+    model(**batch())
+    with patched(model):
+        model(**batch())
+        model(**batch())[0].backward()
+    np.testing.assert_array_equal(kept[1].numpy(), kept[0].numpy())
+    with pytest.raises(TypeError, match=r"paddle_tp\.patch.*after their loss's backward"):
+        kept[2].numpy()
+
+
+Pair = collections.namedtuple("Pair", "loss logits")
+
+
+@dataclasses.dataclass
+class Output:
+    loss: object
+    logits: object
+
+
+def test_unmade_logits_are_none_in_any_container():
+    def compute(model, hidden, labels):
+        z = model.lm_head(hidden)
+        loss = masked_mean(z, labels)
+        return {"list": [z], "deep": (1, {"z": z[:, 1:]}), "a": Pair(loss, z), "b": Output(loss, z)}
+
+    model = Plain(compute)
+    with wholly_fused(model):
+        out = model(**batch())
+    assert out["list"] == [None] and out["deep"] == (1, {"z": None})
+    assert out["a"].logits is out["b"].logits is None and out["a"].loss is out["b"].loss
+
+
+def test_calls_without_a_loss_and_evaluation_stay_as_they_were():
+    model, inputs = Plain(), batch()
+    expected = model(inputs["input_ids"])
+    with patched(model) as handle, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        found = [model(inputs["input_ids"]), model.eval()(**inputs)[1]]
+    assert all(type(z) is paddle.Tensor and paddle.equal_all(z, expected) for z in found)
+    assert "no loss has reached the patch" in str(handle)
+
+
+def test_evaluation_can_return_ids_or_nothing():
+    model, inputs = Plain().eval(), batch()
+    loss, logits = model(**inputs)
+    with wholly_fused(model, eval_logits=False):
+        assert model(**inputs)[1] is None
+    with wholly_fused(model, eval_logits="ids"), no_logits(model.lm_head):
+        found, ids = model(**inputs)
+    assert paddle.equal_all(ids, logits.argmax(-1))
+    assert float(found) == pytest.approx(float(loss), rel=1e-6)
+
+
+def test_metrics_are_on_the_handle():
+    model, inputs = Plain(), batch()
+    logits = model(inputs["input_ids"])
+    inputs["labels"][:, -3:] = logits.argmax(-1)[:, -3:]
+    labels, log_probs = inputs["labels"].numpy(), log_softmax(logits.numpy().astype("float64"), -1)
+    expected = step(model, inputs)
+    with wholly_fused(model, metrics=True) as handle:
+        assert handle.metrics is None
+        assert_same(step(model, inputs), expected)
+    counts, found = labels >= 0, handle.metrics
+    assert int(found.tokens) == counts.sum()
+    assert float(found.accuracy) == pytest.approx((log_probs.argmax(-1) == labels)[counts].mean())
+    entropy = -(np.exp(log_probs) * log_probs).sum(-1)[counts].mean()
+    assert float(found.entropy) == pytest.approx(entropy, rel=1e-5)
+
+
+@pytest.mark.parametrize(("name", "passes"), [("tied", [1, 1]), ("by sequence", [2, 2])])
+def test_a_masked_mean_goes_through_the_logits_once(name, passes, monkeypatch):
+    """A model that weighs its tokens needs them twice, but makes gradients only once thereafter."""
+    model, opened, stock = Plain(COMPUTATIONS[name]), [], eager.open_source
+
+    def spy(plan, inputs, wanted, *args, **kwargs):
+        opened[-1].append(any(wanted))
+        return stock(plan, inputs, wanted, *args, **kwargs)
+
+    monkeypatch.setattr(eager, "open_source", spy)
+    with wholly_fused(model):
+        for _ in range(2):
+            opened.append([])
+            step(model, batch())
+    assert [len(each) for each in opened] == passes and sum(opened[1]) == 1
+
+
+def test_interception_is_per_thread_and_ends_with_the_call():
+    def snapshot():
+        owners = (paddle, F, paddle._C_ops, paddle.Tensor, paddle.autograd.PyLayer)
+        return [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
+
+    def compute(model, hidden, labels):
+        logits = model.lm_head(hidden)
+        for job in (
+            lambda: seen.append(model.lm_head(hidden)),
+            lambda: seen.append(other(**batch())),
+        ):
+            (thread := threading.Thread(target=job)).start()
+            thread.join()
+        return masked_mean(paddle.reshape(logits, logits.shape), labels)
+
+    model, other, seen = Plain(compute), Plain(), []
+    before = snapshot()
+    with wholly_fused(model), wholly_fused(other):
+        model(**batch())
+        with pytest.raises(ValueError, match=f"labels holds {VOCAB}"):
+            other(batch()["input_ids"], paddle.full([3, LENGTH], VOCAB, "int64"))
+        assert snapshot() == before
+    assert type(seen[0]) is paddle.Tensor and seen[1][1] is None
+
+
+def test_a_deep_copy_is_patched_and_has_its_own_weights():
+    model = Plain()
+    with patched(model):
+        twin = randomise(copy.deepcopy(model), seed=1)
+    with no_logits(twin.lm_head):
+        assert_same(step(twin, batch()), step(randomise(Plain(), seed=1), batch()))
+
+
+def test_patch_takes_over_a_default_fusion():
+    model = Plain()
+    fuse_by_default(model)
+    with wholly_fused(model, metrics=True) as handle:
+        fuse_by_default(model)
+        model(**batch())
+    assert handle.metrics is not None and model(**batch())[1] is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_a_static_sublayer_keeps_its_gradients(full_graph):
+    model = Plain()
+    expected = step(model, batch())
+    paddle.jit.to_static(model.down, full_graph=full_graph, backend=None)
+    with wholly_fused(model):
+        assert_same(step(model, batch()), expected)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(TypeError, match="found no vocabulary in ReLU"):
+        tp.patch(paddle.nn.ReLU())
+    with pytest.raises(TypeError, match=r"model must be a paddle\.nn\.Layer"):
+        tp.patch("llama")
+    with pytest.raises(ValueError, match="sparse_grad must be in"):
+        tp.patch(Plain(), sparse_grad=2)
+    with pytest.raises(ValueError, match=r"eval_logits.*ids"):
+        tp.patch(Plain(), eval_logits="logits")
+    for option in ({"eval_logits": False}, {"metrics": True}):
+        with pytest.raises(ValueError, match="concerns one model"):
+            tp.patch(**option)
+    model = paddle.nn.Linear(HIDDEN, VOCAB)
+    with patched(model), pytest.raises(ValueError, match="patched already"):
+        tp.patch(model)
