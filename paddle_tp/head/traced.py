@@ -67,18 +67,26 @@ class TracedHead:
         self.axis = head.vocab_axis
 
     def hidden_matrix(self) -> Tensor:
-        """All tokens' hidden states, [tokens, H]. Their gradient is summed over the ranks."""
-        return self.whole_hidden.reshape([-1, self.head.shard.shape[1 - self.axis]])
+        """[tokens + 1, H], with the spare token. Its gradient is summed over the ranks."""
+        size = self.head.shard.shape[1 - self.axis]
+        matrix = self.with_spare_token(self.whole_hidden.reshape([-1, size]))
+        return matrix if self.plan.slices else collectives.copy(matrix, self.plan.group)
+
+    def by_token(self, values: Tensor) -> Tensor:
+        """[tokens + 1, K] -> the hidden states' leading shape, and then K."""
+        return values[:-1].reshape([*shape_of(self.whole_hidden)[:-1], values.shape[1]])
+
+    def with_spare_token(self, x: Tensor) -> Tensor:
+        """A graph may be run on no tokens, which many ops refuse. This row of zeros is one more."""
+        return paddle.concat([x, paddle.zeros([1, *x.shape[1:]], x.dtype)])
 
     @cached_property
     def whole_hidden(self) -> Tensor:
         plan, hidden = self.plan, cast(self.head.hidden, self.backend.sum_dtype)
-        if plan.slices:
-            known = plan.slices if min(plan.slices) >= 0 else None
-            hidden = collectives.all_gather(hidden, plan.group, 0, known)
-        else:
-            hidden = collectives.copy(hidden, plan.group)
-        return hidden
+        if not plan.slices:
+            return hidden
+        known = plan.slices if min(plan.slices) >= 0 else None
+        return collectives.all_gather(hidden, plan.group, 0, known)
 
     def over_slices(
         self,
@@ -131,7 +139,7 @@ class TracedTokens(TracedHead):
         labels, weight = mask_and_shift(
             paddle, labels, weight, counting.ignore_index, counting.shift
         )
-        labels, self.weight = labels.reshape([-1]), weight.reshape([-1])
+        labels, self.weight = (self.with_spare_token(x.reshape([-1])) for x in (labels, weight))
         self.counts = is_nonzero(self.weight)
         labels = paddle.where(self.counts, labels, paddle.zeros_like(labels))
         # A graph cannot raise ValueError. A bad label or shape makes the results NaN instead.
@@ -229,7 +237,7 @@ class TracedTokens(TracedHead):
         return self.counted(row) * self.weight
 
     def like_labels(self, row: Tensor) -> Tensor:
-        return row.reshape(shape_of(self.plan.targets.labels))
+        return row[:-1].reshape(shape_of(self.plan.targets.labels))
 
     def ids(self, row: Tensor) -> Tensor:
         """Predicted ids in the labels' shape, with `ignore_index` where a token does not count."""

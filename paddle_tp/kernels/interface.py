@@ -179,8 +179,10 @@ class Backend(Protocol):
     def projection(self, weight: Array, transpose_y: bool, width: int) -> Projection:
         """The matmuls of a weight's first `width` vocabulary entries."""
 
-    def accumulator(self, projection: Any, shapes: GradientShapes) -> Accumulator:
-        """What collects one call's gradients."""
+    def accumulator(
+        self, projection: Any, shapes: GradientShapes, counted: int | None = None
+    ) -> Accumulator:
+        """What collects one call's gradients. Its chunks will hold `counted` tokens, if known."""
 
     def statistics(
         self, logits: Logits, labels: Array, class_weight: Array | None, extras: Extras

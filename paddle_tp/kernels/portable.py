@@ -100,7 +100,7 @@ class PortableBackend:
         return PortableProjection(weight, transpose_y, width, self.matmul_dtype)
 
     def accumulator(
-        self, projection: "PortableProjection", shapes: GradientShapes
+        self, projection: "PortableProjection", shapes: GradientShapes, counted: int | None = None
     ) -> MatmulAccumulator:
         return MatmulAccumulator(self, projection, shapes)
 

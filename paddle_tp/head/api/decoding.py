@@ -11,7 +11,7 @@ from paddle_tp._paddle.modes import (
     in_static_graph,
     without_amp,
 )
-from paddle_tp._paddle.tensors import join, shape_of
+from paddle_tp._paddle.tensors import join
 from paddle_tp._pending import Pending, ready
 from paddle_tp.comm.groups import GroupArgument
 from paddle_tp.head import eager
@@ -224,6 +224,5 @@ def _traced_top_k(plan: Plan, k: int) -> tuple[Tensor, Tensor]:
     row = traced.merged(parts, Extras())
     own = selection.best_of_candidates(join(candidates, 2), k)
     best = selection.best_of_ranks(own, plan.group, plan.widths, k)
-    shape = shape_of(traced.whole_hidden)[:-1]
-    log_probs = _log_probs(best[0], row.max, row.sum.log()).reshape([*shape, k])
-    return log_probs.detach(), best[1].astype("int64").reshape([*shape, k])
+    log_probs = traced.by_token(_log_probs(best[0], row.max, row.sum.log()))
+    return log_probs.detach(), traced.by_token(best[1].astype("int64"))
