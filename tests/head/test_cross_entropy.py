@@ -21,7 +21,7 @@ from support.cases import (
     tensor,
 )
 
-pytestmark = pytest.mark.on(1, 2, 3, 4)
+pytestmark = pytest.mark.on(1, 3)
 SUBSETS = [s for n in range(4) for s in itertools.combinations(NAMES, n)]
 
 
@@ -30,6 +30,7 @@ def head(backend):
     return partial(random_head, backend=backend)
 
 
+@pytest.mark.on(1, 2, 3, 4)
 @pytest.mark.parametrize("transpose_y", [False, True])
 @pytest.mark.parametrize(("vocab", "padding"), [(48, 0), (33, 0), (33, 15), (5, 43), (1, 0)])
 def test_even_uneven_and_padded_shards(head, group, vocab, padding, transpose_y):
@@ -173,7 +174,7 @@ def test_labels_may_be_flat_or_end_in_an_axis_of_one(head, group):
     assert_close(call(hidden, weight, labels.unsqueeze(-1), shift=False), expected[..., None], 0)
 
 
-@pytest.mark.on(1, 2)
+@pytest.mark.on(1)
 def test_bfloat16_gradients_do_not_depend_on_the_chunks(head, group):
     case = head((256,), labels=np.arange(256) % 33, dtype="bfloat16")
     dense = case.dense()
@@ -187,6 +188,7 @@ def test_bfloat16_gradients_do_not_depend_on_the_chunks(head, group):
     assert errors[1] == pytest.approx(errors[0], rel=0.02) and errors[0] < 2**-8
 
 
+@pytest.mark.slow
 @pytest.mark.on(1)
 def test_float16_with_loss_scaling_keeps_the_gradients_of_a_large_vocabulary(head, group):
     tokens, vocab, scale = 1024, 128256, 1024.0

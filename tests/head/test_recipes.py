@@ -53,6 +53,40 @@ class TestPreferenceLosses:
         kl = (before - new).exp() - (before - new) - 1
         case.compare(loss, (0.04 * kl - gain)[counts].mean(), tensors, dense, group)
 
+    def test_a_policy_that_is_renormalised_over_the_kept_ids(self, group, trainable):
+        case = random_head((4, 6), bias=None, trainable=trainable)
+        tensors, dense, counts = case.tensors(group), case.dense(), case.labels != -100
+        kept = np.where(counts[..., None], (case.labels[..., None] + np.arange(4)) % 33, -100)
+        kept[::2, :, -1] = -100
+        allowed = torch.tensor((kept[..., None] == np.arange(33)).any(-2))
+        new = reference.log_probs(case.scores(dense) - 1e4 * ~allowed, case.labels)[0]
+        old = new.detach() + torch.tensor(np.random.default_rng(0).normal(0, 0.3, (4, 6)) * counts)
+        advantages = torch.tensor([[1.0], [-0.5], [0.3], [-2.0]])
+        given = (tensor(x) for x in (case.labels, kept, advantages[:, 0].numpy(), old.numpy()))
+        loss = RECIPES["truncated_policy_loss"](*tensors[:2], *given, group=group)
+        ratio = (new - old).exp()
+        gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+        case.compare(loss, -gain[counts].mean(), tensors, dense, group)
+
+
+@pytest.mark.on(1, 2)
+def test_a_student_learns_a_stored_teacher(group, tmp_path):
+    teacher, path = random_head((40,), bias=None, scale=3), str(tmp_path / "teacher.pdtensors")
+    hidden, weight, _ = teacher.tensors(group)
+    RECIPES["store_teacher"](path, hidden, weight, k=8, group=group)
+    student = paddle.create_parameter(
+        weight.shape, "float32", attr=paddle.nn.initializer.Constant()
+    )
+    optimizer = paddle.optimizer.Adam(0.1, parameters=[student])
+    step = RECIPES["distillation_step"]
+    losses = [step(path, hidden.detach(), student, optimizer, group=group) for _ in range(40)]
+
+    top = teacher.scores(teacher.dense()).detach().log_softmax(-1).topk(8)
+    uniform = torch.zeros(40, 33, dtype=torch.float64)
+    first = reference.top_k_distillation(uniform, np.zeros(40, int), *(x.numpy() for x in top))
+    assert losses[0] == pytest.approx(first.item(), rel=2**-10)
+    assert losses[-1] < losses[0] / 20
+
 
 @pytest.mark.on(1, 2, "data2-tensor4")
 def test_accumulated_training_equals_the_full_batch(group):

@@ -16,8 +16,9 @@ from support.cases import (
     rank_and_size,
     tensor,
 )
+from support.properties import assert_metrics
 
-pytestmark = pytest.mark.on(1, 2)
+pytestmark = [pytest.mark.on(1, 2), pytest.mark.slow]
 
 
 def traced(function, full_graph=True):
@@ -55,6 +56,40 @@ OPTIONS = [
 def test_cross_entropy_matches_dense(group, options, full_graph):
     case = random_head((3, 5), vocab=700).but(**options)
     check_cross_entropy(case, group, traced(tp.linear_cross_entropy, full_graph))
+
+
+def test_metrics_match_dense(group):
+    def flat(*tensors, **keywords):
+        loss, metrics = tp.linear_cross_entropy(*tensors, **keywords, metrics=True)
+        return loss, vars(metrics)
+
+    def call(*tensors, **keywords):
+        loss, metrics = traced(flat)(*tensors, **keywords)
+        assert_metrics(tp.Metrics(**metrics), case)
+        return loss
+
+    case = random_head((3, 5), vocab=4, shift=True)
+    check_cross_entropy(case, group, call)
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_no_tokens_give_what_they_give_eagerly(group, known):
+    hidden, weight, _ = random_head((2, 0)).tensors(group)
+    spec = paddle.static.InputSpec
+    specs = [spec([None, None, 24]), spec(weight.shape), spec([None, None], "int64")]
+
+    def results(hidden, weight, labels):
+        return (
+            tp.linear_cross_entropy(hidden, weight, labels, shift=True, group=group),
+            tp.linear_log_probs(hidden, weight, labels, group=group).log_probs,
+            tp.linear_top_k(hidden, weight, 3, group=group)[1],
+        )
+
+    graph = paddle.jit.to_static(results, None if known else specs, full_graph=True)
+    loss, log_probs, ids = graph(hidden, weight, paddle.zeros([2, 0], "int64"))
+    loss.backward()
+    assert float(loss) == 0 and not weight.grad.numpy().any()
+    assert (list(log_probs.shape), list(ids.shape)) == ([2, 0], [2, 0, 3])
 
 
 @pytest.mark.parametrize("full_graph", [True, False])

@@ -230,6 +230,15 @@ def check_cross_entropy(case, group=None, call=tp.linear_cross_entropy, **compar
     return actual
 
 
+def assert_predicts_a_best_id(prediction, scores, case):
+    counts = reference.targets(case.labels, **case.options)[1].numpy() != 0
+    ids, s = prediction.numpy(), scores.detach().numpy()
+    assert prediction.dtype == paddle.int64
+    assert (ids[~counts] == case.options.get("ignore_index", -100)).all()
+    chosen = np.take_along_axis(s[counts], ids[counts][:, None], -1)[:, 0]
+    assert_close(chosen, s[counts].max(-1), 1e-6, "the predicted id's score", floor=1)
+
+
 def check_log_probs(case, group=None, used=(1, 1, 1), call=tp.linear_log_probs, slack=1):
     """`used` says which of log_probs, logsumexp and entropy reach the loss."""
     tensors, dense = case.tensors(group), case.dense()
@@ -239,12 +248,7 @@ def check_log_probs(case, group=None, used=(1, 1, 1), call=tp.linear_log_probs, 
     count = 3 if case.options.get("entropy") else 2
     assert (result.entropy is None) == (count == 2)
 
-    counts = reference.targets(case.labels, **case.options)[1].numpy() != 0
-    ids, s = result.prediction.numpy(), scores.detach().numpy()
-    assert result.prediction.dtype == paddle.int64
-    assert (ids[~counts] == case.options.get("ignore_index", -100)).all()
-    chosen = np.take_along_axis(s[counts], ids[counts][:, None], -1)[:, 0]
-    assert_close(chosen, s[counts].max(-1), 1e-6, "the predicted id's score", floor=1)
+    assert_predicts_a_best_id(result.prediction, scores, case)
 
     actual = paddle.stack([result.log_probs, result.logsumexp, result.entropy][:count])
     expected = reference.log_probs(scores, case.labels, **case.options)[:count]

@@ -72,3 +72,42 @@ def distillation(s, t, labels, divergence="forward_kl", beta=0.5, reduction="mea
     else:
         losses = kl(log_q, log_p) if divergence == "forward_kl" else kl(log_p, log_q)
     return reduce(losses * weight, weight, reduction)
+
+
+def selected(s, labels, ids, ignore_index=-100, shift=False, **options):
+    weight = targets(labels, ignore_index=ignore_index, shift=shift, **options)[1]
+    if shift:
+        ids = np.concatenate([ids[..., 1:, :], ids[..., :1, :]], -2)
+    used = torch.tensor(ids != ignore_index) & (weight != 0)[..., None]
+    found = s.log_softmax(-1).gather(-1, torch.tensor(ids) * used)
+    return torch.where(used, found, 0) * weight[..., None]
+
+
+def top_k_distillation(
+    s, labels, log_q, ids, divergence="forward_kl", beta=0.5, tail=True, reduction="mean", **options
+):
+    """Token by token, over the distinct ids and perhaps one class for all the others."""
+    weight = targets(labels, **options)[1] * torch.tensor((ids != -100).any(-1))
+    losses = []
+    for index in np.ndindex(labels.shape):
+        if not weight[index]:
+            losses.append(s[index].nan_to_num(0, 0, 0).sum() * 0)
+            continue
+        named = sorted(set(ids[index]) - {-100})
+        others = [i for i in range(s.shape[-1]) if i not in named and s[index][i] > -np.inf]
+        q = torch.tensor([np.exp(log_q[index][ids[index] == i]).sum() for i in named])
+        scores = s[index][named]
+        if tail and others:
+            rest = (1 - q.sum()).clamp(min=1e-7 if divergence == "reverse_kl" else 0)
+            q = torch.cat([q / q.sum().clamp(min=1), rest[None]])
+            scores = torch.cat([scores, s[index][others].logsumexp(0)[None]])
+        else:
+            q = q / q.sum()
+        log_p = scores.log_softmax(0)
+        log_m = (beta * q + (1 - beta) * log_p.exp()).log()
+        share, log_r = {"forward_kl": (1, log_p), "reverse_kl": (0, q.log()), "jsd": (beta, log_m)}[
+            divergence
+        ]
+        loss = share * (q * (q.log() - log_r))[q > 0].sum()
+        losses.append(loss + (1 - share) * (log_p.exp() * (log_p - log_r)).sum())
+    return reduce(torch.stack(losses).reshape(labels.shape) * weight, weight, reduction)
