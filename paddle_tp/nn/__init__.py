@@ -8,7 +8,13 @@ from paddle_tp._requirements import require_paddle
 require_paddle()
 
 from paddle_tp.nn.dropout import Dropout  # noqa: E402
-from paddle_tp.nn.grid import GridEmbedding, GridLayerNorm, GridLinear, GridLMHead  # noqa: E402
+from paddle_tp.nn.grid import (  # noqa: E402
+    GridEmbedding,
+    GridLayerNorm,
+    GridLinear,
+    GridLMHead,
+    GridRMSNorm,
+)
 from paddle_tp.nn.linear import ColumnParallelLinear, RowParallelLinear  # noqa: E402
 from paddle_tp.nn.loss import ParallelCrossEntropy  # noqa: E402
 from paddle_tp.nn.norm import LayerNorm, RMSNorm  # noqa: E402
@@ -21,6 +27,7 @@ __all__ = [
     "GridLMHead",
     "GridLayerNorm",
     "GridLinear",
+    "GridRMSNorm",
     "LayerNorm",
     "ParallelCrossEntropy",
     "ParallelLMHead",

@@ -14,9 +14,11 @@ from paddle_tp._paddle.autograd import Gradients, custom_gradient, needs_gradien
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import dtype_name, entry_point, in_static_graph, is_tensor, without_amp
 from paddle_tp._paddle.tensors import cast, computable
+from paddle_tp._paddle.unchecked import set_unchecked
 from paddle_tp._pending import Pending, ready
 from paddle_tp.comm import collectives, transport
 from paddle_tp.comm.groups import check_group
+from paddle_tp.comm.placement import placement_of
 from paddle_tp.ops.matmul import (
     check_linear,
     linear,
@@ -58,7 +60,17 @@ def column_parallel_linear(
         axis = token_axis(x, sequence_axis)
         slices = collectives.sizes_of_parts(x, group, axis, sizes, "column_parallel_linear")[1]
     y = _shard_linear(x, weight, bias, transpose_y, group, axis, slices)
-    return collectives.gather(y, group, axis=-1) if gather_output else y
+    if not gather_output:
+        return y
+    return collectives.gather(y, group, -1, _output_sizes(weight, transpose_y, group))
+
+
+def _output_sizes(weight: Tensor, transpose_y: bool, group: Group) -> Sequence[int]:
+    """`unchecked` promises equal token slices, but not equal shards, so those must be known."""
+    if (placement := placement_of(weight)) is not None and placement.groups == [group]:
+        return placement.cuts[0].sizes
+    with set_unchecked(False):
+        return collectives.sizes_of_parts(weight, group, int(not transpose_y), None)[1]
 
 
 @entry_point

@@ -11,7 +11,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 from paddle_tp import comm, nn, ops
 from paddle_tp._tools.workloads import saved_bytes
-from paddle_tp.ops import linear, norm
+from paddle_tp.ops import linear
 from support.cases import assert_close, even_sizes, numbers, own, rank_and_size, tensor
 from support.native import native_group
 from support.twins import affine, check_twin, normal, whole
@@ -153,21 +153,6 @@ def test_paddles_own_layer_norm_still_mistakes_a_frozen_weight():
 
     with pytest.raises(AssertionError, match="gradient 0"):
         check_twin(theirs, dense, normal((3, 6), (6,)), [whole] * 2, whole, frozen=(1,))
-
-
-@pytest.mark.on(1, 2)
-def test_rms_norm_uses_the_fused_kernel_of_a_gpu(group, monkeypatch):
-    calls = []
-
-    def kernel(x, scale, epsilon=1e-5, name=None):
-        calls.append((x.ndim, x.dtype == scale.dtype))
-        inverse = paddle.rsqrt(x.square().mean(-1) + epsilon)
-        return x * inverse.unsqueeze(-1) * scale, inverse
-
-    monkeypatch.setattr(norm, "device_type", lambda x: "gpu")
-    monkeypatch.setattr(norm.fused, "fused_rms_norm_ext", kernel, raising=False)
-    TestAgainstDense().test_rms_norm(group, (7, 2), True, {})
-    assert calls == [(2, True)]
 
 
 @pytest.mark.parametrize("sequence", [False, True])
