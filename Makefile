@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddle_tp/kernels/cpu/*.[ch])
 
-.PHONY: demo test test-quick test-integrations lint bench
+.PHONY: demo test test-quick test-integrations lint docs bench
 
 demo: $(VENV)/.installed-cpu
 	$(BIN)/paddle-tp demo
@@ -28,6 +28,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual and the API reference, in build/site. A warning is an error.
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.installed-bench $(VENV)-nlp/.installed
 	$(BIN)/python scripts/benchmark.py --nlp-python $(VENV)-nlp/bin/python

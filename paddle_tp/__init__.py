@@ -17,6 +17,7 @@ _EXPORTS = {
     "compat.fused_loss": ["FusedHeadAndCrossEntropy", "fused_head_and_loss_fn"],
     "compat.matmul": ["parallel_linear", "parallel_matmul"],
     "compat.patch.patching": ["Patch", "patch"],
+    "compat.patch.trainers": ["patch_trainers"],
     "head.api.counting": ["TokenCount", "count_tokens"],
     "head.api.cross_entropy": ["linear_cross_entropy", "vocab_parallel_cross_entropy"],
     "head.api.decoding": ["linear_sample", "linear_top_k"],
@@ -48,6 +49,7 @@ __all__ = [
     "parallel_linear",
     "parallel_matmul",
     "patch",
+    "patch_trainers",
     "pipeline",
     "shard_range",
     "tensor_parallel_group",
@@ -62,6 +64,7 @@ if TYPE_CHECKING:
     from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
     from paddle_tp.compat.matmul import parallel_linear, parallel_matmul
     from paddle_tp.compat.patch.patching import Patch, patch
+    from paddle_tp.compat.patch.trainers import patch_trainers
     from paddle_tp.head.api.counting import TokenCount, count_tokens
     from paddle_tp.head.api.cross_entropy import linear_cross_entropy, vocab_parallel_cross_entropy
     from paddle_tp.head.api.decoding import linear_sample, linear_top_k
