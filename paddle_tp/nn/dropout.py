@@ -1,6 +1,6 @@
 """Dropout whose masks fit the layout."""
 
-import uuid
+import copy
 from typing import Any
 
 import numpy as np
@@ -16,29 +16,50 @@ from paddle_tp.comm.agreement import Agreement
 from paddle_tp.nn.sharded import check_twin, layer_group
 from paddle_tp.ops.norm import never_empty
 
+STREAM_PREFIX = "paddle_tp.dropout."
+
 
 class Dropout(paddle.nn.Layer):
     """`nn.Dropout` with a random stream of its own, which fleet's `recompute` can replay.
 
-    If `sharded`, the ranks hold different parts of the input, and draw different masks.
-    Otherwise they hold copies, and draw the same mask whatever their own seeds are. Data-parallel
-    replicas always differ. The stream is seeded from Paddle's generator on the group's first rank
-    when the layer is built.
+    The stream is seeded from Paddle's generator on the group's first rank when the layer is built,
+    so data-parallel replicas always differ. It lives in fleet's random state tracker, under a name
+    that counts the Dropouts built so far, and goes into checkpoints. A deep copy of the layer draws
+    from the same stream, and so gets other masks than the original.
+
+    Args:
+        p: the probability of dropping an entry.
+        sharded: True where the ranks hold different parts of the input, and must draw different
+            masks. With False they hold copies, and draw the same mask whatever their own seeds are.
+        mp_group: the ranks in question. None means fleet's model-parallel group.
     """
 
     def __init__(self, p: float = 0.5, *, sharded: bool, mp_group: Group | None = None) -> None:
         super().__init__()
-        self.p, self.group = number("p", p, 0, 1), layer_group(mp_group)
-        with Agreement(self.group) as agreement, eager_mode():
+        self.group = layer_group(mp_group)
+        with Agreement(self.group, "Dropout") as agreement, eager_mode():
+            self.p = number("p", p, 0, 1)
+            agreement.same(sharded=flag("sharded", sharded))
             agreement.tell(int(paddle.randint(0, 2**31 - 1, [1]).item()))
-        own = self.group.rank if flag("sharded", sharded) and self.group else 0
+        own = self.group.rank if sharded and self.group else 0
         first = self.group.ranks[0] if self.group else paddle.distributed.get_rank()
         entropy = [agreement.told[0][0], first, own]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
-        self._stream, tracker = f"paddle_tp.{uuid.uuid4().hex}", get_rng_state_tracker()
+        tracker = get_rng_state_tracker()
+        built = sum(name.startswith(STREAM_PREFIX) for name in tracker.states_)
+        self._stream = f"{STREAM_PREFIX}{built}"
         tracker.seeds_.discard(seed)  # two models may well be built from one seed
         with eager_mode():
+            host_state = paddle.get_rng_state("cpu")  # which `add` reseeds on a GPU
             tracker.add(self._stream, seed)
+            paddle.set_rng_state(host_state, "cpu")
+        self._slots = list(tracker.states_[self._stream])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Dropout":
+        memo.setdefault(id(self.group), self.group)  # a process group cannot be copied
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     @classmethod
     def from_dense(cls, dense: paddle.nn.Dropout, **options: Any) -> "Dropout":
@@ -58,13 +79,17 @@ class Dropout(paddle.nn.Layer):
                     "shards and agree across replicas. Train eagerly, or call eval()."
                 )
             return self._drop(x)
-        if self._stream not in (tracker := get_rng_state_tracker()).states_:
+        if not self._has_stream():
             raise RuntimeError(
                 "Fleet's random state tracker was reset after this Dropout was built. Build the "
                 "model after paddle_tp.init, and after seeding the tracker."
             )
-        with tracker.rng_state(self._stream):
+        with get_rng_state_tracker().rng_state(self._stream):
             return self._drop(x)
+
+    def _has_stream(self) -> bool:
+        """After a reset of the tracker its name is gone, or is a newer layer's."""
+        return bool(get_rng_state_tracker().states_.get(self._stream) == self._slots)
 
     def _drop(self, x: Tensor) -> Tensor:
         rows, restore = never_empty(computable(x), self.group)
