@@ -1,37 +1,52 @@
-"""Checkpoints that no rank has to hold whole, through Paddle's distributed checkpoint.
+"""Checkpoints that no rank has to hold whole, and that are whole or refused.
 
-A checkpoint is a folder. `checkpoint.json` in it names the subfolder that holds Paddle's files.
-A save fills a new subfolder and then replaces that file, so a save that dies leaves the last one.
+Each step that can fail on one rank runs inside an `Agreement`, so all ranks leave it together.
 """
 
 import json
 import os
-import re
-import shutil
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
-from paddle import Tensor
-from paddle.optimizer.lr import LRScheduler
 
-from paddle_tp._paddle.groups import hybrid_group
-from paddle_tp._paddle.modes import device_type, dtype_name
-from paddle_tp._paddle.optimizers import optimizer_slots, unwrap_optimizer
-from paddle_tp._paddle.tensors import cast
+from paddle_tp._paddle.checkpoints import require_distributed_checkpoints, write_metadata
 from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.groups import world_group
-from paddle_tp.comm.placement import Placement
-from paddle_tp.state.dense import Entry, all_names, check_shapes, local_entries
+from paddle_tp.state import shards
+from paddle_tp.state.entries import (
+    Entry,
+    all_names,
+    assign,
+    host_copy,
+    local_entries,
+    match,
+    stored_names,
+)
+from paddle_tp.state.folder import (
+    commit,
+    current_subfolder,
+    drafting,
+    naming,
+    read_index,
+    seal,
+    verify,
+)
+from paddle_tp.state.generators import job_layout, random_states, set_random_states
+from paddle_tp.state.optimizer import (
+    PREFIX,
+    optimizer_entries,
+    scheduler_of,
+    scheduler_state,
+    set_scheduler_state,
+)
 
-FORMAT = 1
-INDEX = "checkpoint.json"
-_SUBFOLDER = re.compile(r"state-[0-9a-f]{32}")
-_OPTIMIZER = "optimizer/"
+_READ_ATTEMPTS = 5  # each after a save by another job has replaced what was being read
 
 
 def save_checkpoint(
@@ -40,159 +55,173 @@ def save_checkpoint(
     optimizer: Any = None,
     extra: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write each rank's shards into `folder`, which all ranks must share. All must call it.
+    """Write each rank's shards and random states into `folder`. All ranks must call it.
 
-    `extra` is anything that JSON can hold, such as the step. `load_checkpoint` returns it.
+    The checkpoint that is there stays whole until the new one is, and is then removed. No tensor
+    travels between ranks, and one that several ranks hold is written once.
+
+    Args:
+        folder: one folder that all ranks see. Jobs that save into it at once take turns.
+        model: any Layer, also inside fleet's wrappers.
+        optimizer: its moments, master weights and learning-rate schedule go along, also under
+            fleet's sharding stage 1.
+        extra: anything that JSON can hold, such as the step. `load_checkpoint` returns the first
+            rank's.
+
+    Raises:
+        ValueError: on every rank, if any rank cannot write its part, or if the folder holds a
+            `checkpoint.json` that is not paddle_tp's.
     """
-    folder, world, first = Path(folder), world_group(), dist.get_rank() == 0
-    with Agreement(world):
-        _require_sharded_weight()
-        entries = _entries(model, optimizer)
-        index = {"format": FORMAT, "extra": dict(extra or {}), "scheduler": None}
-        if (scheduler := _scheduler(optimizer)) is not None:
-            index["scheduler"] = scheduler.state_dict()
-        json.dumps(index)
-    own = {name: [e.placement.dense_shape, dtype_name(e.tensor)] for name, e in entries.items()}
-    shared = share_objects([f"state-{uuid.uuid4().hex}", own], world)
-    state = folder / shared[0][0]
-    index["tensors"] = {name: kind for _, listed in shared for name, kind in listed.items()}
-    with Agreement(world):
-        state.mkdir(parents=True, exist_ok=True)
-    with Agreement(world):
-        dist.save_state_dict(
-            _sharded({name: e.tensor for name, e in entries.items()}, entries), str(state)
-        )
-        for path in state.glob(f"{dist.get_rank()}_*"):
-            _sync(path)
-    with Agreement(world):
-        if first:
-            _commit(folder, state, index)
+    world = world_group()
+    with ExitStack() as undo:
+        with Agreement(world, "save_checkpoint"):
+            require_distributed_checkpoints()
+            folder, entries = Path(folder), local_entries(model)
+            slots = optimizer_entries(optimizer, entries, undo)
+            once = {id(entry.tensor): name for name, entry in reversed(slots.items())}
+            entries |= {name: slots[name] for name in reversed(once.values())}
+            index = {"extra": dict(extra or {}), "scheduler": None, "layout": job_layout()}
+            if (scheduler := scheduler_of(optimizer)) is not None:
+                # ReduceOnPlateau keeps its best metric as it came, which may be NumPy's number.
+                text = json.dumps(scheduler_state(scheduler), default=lambda x: x.item())
+                index["scheduler"] = json.loads(text)
+            json.dumps(index)
+            listing, states = shards.listing(entries), json.dumps(random_states(model))
+        # The outer agreement lets no rank return before a failed save is cleared away.
+        with Agreement(world, "save_checkpoint: end"), ExitStack() as held:
+            with Agreement(world, "save_checkpoint: lock"):
+                name = held.enter_context(drafting(folder)).name if dist.get_rank() == 0 else None
+            names, listings = zip(*share_objects([name, listing], world), strict=True)
+            draft = folder / names[0]
+            with Agreement(world, "save_checkpoint: write"):
+                index["tensors"] = shards.dense_tensors(listings)
+                sealed = _write(draft, entries, shards.plan_files(listings), index, states)
+            sealed = {k: v for own in share_objects(sealed, world) for k, v in own.items()}
+            if dist.get_rank() == 0:
+                commit(draft, index, sealed)
 
 
 def load_checkpoint(
     folder: str | os.PathLike[str], model: paddle.nn.Layer, optimizer: Any = None
 ) -> dict[str, Any]:
-    """Load what `save_checkpoint` wrote on any layout, and return its `extra`. All ranks call it.
+    """Load what `save_checkpoint` wrote on any layout. All ranks must call it.
 
-    A checkpoint that is incomplete or does not fit raises before anything changes.
+    Each rank reads its shards into host memory and verifies their checksums before any changes
+    its model. On the layout that saved, the random states and dropout streams are restored too.
+
+    Args:
+        folder: the checkpoint's folder, which may be read-only.
+        model: any Layer, also inside fleet's wrappers. Values are cast to its dtypes.
+        optimizer: one of the kind that was saved, or None to load the model alone.
+
+    Returns:
+        The `extra` that was saved.
+
+    Raises:
+        ValueError: on every rank, with nothing changed, if any rank finds a file missing or
+            damaged, or the checkpoint does not fit the model or the optimizer.
     """
-    folder, world = Path(folder), world_group()
-    with Agreement(world):
-        _require_sharded_weight()
-        index, entries = read_index(folder), _entries(model, optimizer)
-    known = all_names(model, entries)
-    stored = {
-        name: kind
-        for name, kind in index["tensors"].items()
-        if name in known or not name.startswith(_OPTIMIZER)
-    }
-    scheduler = _scheduler(optimizer)
-    with Agreement(world):
-        check_shapes(entries, known, {name: shape for name, (shape, _) in stored.items()})
-        if scheduler is not None and index["scheduler"] is None:
-            raise ValueError(f"The optimizer has a learning-rate schedule, and {folder} has none.")
-    values = {name: paddle.zeros(e.placement.shape, stored[name][1]) for name, e in entries.items()}
-    with _staying_on_the_cpu():
-        dist.load_state_dict(_sharded(values, entries), str(folder / index["folder"]))
-    for name, entry in entries.items():
-        entry.tensor.set_value(cast(values.pop(name), dtype_name(entry.tensor)))
-    if scheduler is not None:
-        scheduler.set_state_dict(index["scheduler"])
-    return index["extra"]
+    world = world_group()
+    with ExitStack() as undo:
+        with Agreement(world, "load_checkpoint"):
+            require_distributed_checkpoints()
+            folder, entries = Path(folder), local_entries(model)
+            entries |= optimizer_entries(optimizer, entries, undo)
+        stored = _read_latest(folder, entries, all_names(entries, world))
+        with Agreement(world, "load_checkpoint: assign"):
+            if (scheduler := scheduler_of(optimizer)) is not None:
+                if stored.index["scheduler"] is None:
+                    raise ValueError(
+                        f"The optimizer has a learning-rate schedule, and {folder} has none."
+                    )
+                undo.callback(set_scheduler_state, scheduler, scheduler_state(scheduler))
+                set_scheduler_state(scheduler, stored.index["scheduler"])
+            assign(stored.matches, lambda name: host_copy(stored.shards.pop(name)), undo)
+            if stored.random_states is not None:
+                undo.callback(set_random_states, model, random_states(model))
+                set_random_states(model, stored.random_states)
+        undo.pop_all()
+    return stored.index["extra"]
 
 
-def read_index(folder: Path) -> dict[str, Any]:
-    try:
-        index = json.loads((folder / INDEX).read_text("utf-8"))
-        version = index["format"]
-    except OSError as error:
-        raise ValueError(f"{folder} holds no checkpoint: {error.strerror}: {INDEX}.") from None
-    except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{folder / INDEX} is damaged, or is not paddle_tp's.") from None
-    if version != FORMAT:
-        raise ValueError(f"{folder} has format {version}, not {FORMAT}. Upgrade paddle_tp.")
-    for name, size in index["files"].items():
-        path = folder / index["folder"] / name
-        if not path.is_file() or path.stat().st_size != size:
-            raise ValueError(f"The checkpoint is incomplete: {path} should have {size} bytes.")
-    return index
+@dataclass(frozen=True)
+class _Stored:
+    """This rank's part of a checkpoint, verified and in host memory."""
+
+    index: dict[str, Any]
+    matches: list[tuple[Entry, list[str]]]
+    shards: dict[str, np.ndarray]
+    random_states: dict[str, Any] | None
 
 
-def _entries(model: paddle.nn.Layer, optimizer: Any) -> dict[str, Entry]:
-    entries = local_entries(model)
-    if optimizer is None:
-        return entries
-    if (hybrid := hybrid_group()) and hybrid.get_sharding_parallel_world_size() > 1:
-        raise ValueError("The state of an optimizer under fleet's sharding cannot be resharded.")
-    plain, parameters, _ = unwrap_optimizer(optimizer)
-    slots = optimizer_slots(plain, [p for p in parameters if not p.stop_gradient])
-    for name, entry in list(entries.items()):
-        for kind, x in slots.pop(entry.tensor.name, {}).items():
-            # Adam's powers of beta are single numbers, even for a shard of one entry.
-            like_parameter = list(x.shape) == entry.placement.shape and "pow" not in kind
-            placement = entry.placement if like_parameter else Placement(tuple(x.shape), ())
-            entries[f"{_OPTIMIZER}{name}/{kind}"] = Entry(x, placement)
-    if slots:
-        raise ValueError(f"The optimizer trains parameters outside the model: {list(slots)[:3]}.")
-    return entries
-
-
-def _scheduler(optimizer: Any) -> LRScheduler | None:
-    rate = None if optimizer is None else unwrap_optimizer(optimizer)[2]
-    return rate if isinstance(rate, LRScheduler) else None
-
-
-def _sharded(tensors: Mapping[str, Tensor], entries: Mapping[str, Entry]) -> dict[str, Any]:
-    return {
-        name: dist.ShardedWeight(
-            name,
-            tensors[name],
-            tuple(entry.placement.shape),
-            entry.placement.dense_shape,
-            tuple(start for start, _ in entry.placement.spans),
+def _write(
+    draft: Path,
+    entries: Mapping[str, Entry],
+    files: Mapping[str, shards.ShardFile],
+    index: Mapping[str, Any],
+    states: str,
+) -> dict[str, Any]:
+    """Write this rank's files, and return their sizes and checksums."""
+    rank = dist.get_rank()
+    if not draft.is_dir():
+        raise ValueError(
+            f"All ranks must save into one shared folder, but rank {rank} does not find in "
+            f"{draft.parent} the subfolder that rank 0 has just created."
         )
-        for name, entry in entries.items()
+    sealed = {
+        name: shards.write_file(draft / name, file.blocks, entries)
+        for name, file in files.items()
+        if file.writer == rank
     }
+    with naming("write", path := draft / _random_file()):
+        path.write_text(states, "utf-8")
+        sealed[path.name] = seal(path)
+    if rank == 0:
+        with naming("write", path := draft / shards.METADATA):
+            write_metadata(path, {name: f.blocks for name, f in files.items()}, index["tensors"])
+            sealed[path.name] = seal(path)
+    return sealed
 
 
-def _commit(folder: Path, state: Path, index: dict[str, Any]) -> None:
-    files = {path.name: path.stat().st_size for path in sorted(state.iterdir())}
-    draft = state / INDEX
-    draft.write_text(json.dumps(index | {"folder": state.name, "files": files}), "utf-8")
-    for path in (*state.glob("*.metadata"), draft, state):
-        _sync(path)
-    draft.replace(folder / INDEX)
-    _sync(folder)
-    for old in folder.iterdir():
-        if old != state and _SUBFOLDER.fullmatch(old.name):
-            shutil.rmtree(old, ignore_errors=True)
+def _read_latest(folder: Path, entries: Mapping[str, Entry], known: set[str]) -> _Stored:
+    """A reader takes no lock, so it starts again if a save removes the files under it."""
+    for _ in range(_READ_ATTEMPTS - 1):
+        before = current_subfolder(folder)
+        try:
+            return _read(folder, entries, known)
+        except ValueError:
+            if not any(share_objects(current_subfolder(folder) != before, world_group())):
+                raise
+    return _read(folder, entries, known)
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _require_sharded_weight() -> None:
-    if not hasattr(dist, "ShardedWeight"):
-        raise RuntimeError(
-            f"Paddle {paddle.__version__} cannot write or read sharded checkpoints. Upgrade it, "
-            "or use dense_state_dict and load_dense_state_dict."
+def _read(folder: Path, entries: Mapping[str, Entry], known: set[str]) -> _Stored:
+    world = world_group()
+    with Agreement(world, "load_checkpoint: read") as agreement, naming("load", folder):
+        index = read_index(folder)
+        agreement.same(**{"The checkpoint": index["folder"]})
+        subfolder, tensors = folder / index["folder"], index["tensors"]
+        names = stored_names([name for name in tensors if not name.startswith(PREFIX)], known)
+        slots = stored_names([name for name in tensors if name.startswith(PREFIX)], known, PREFIX)
+        names |= {name: stored for name, stored in slots.items() if name in known}
+        matches = match(entries, known, {name: tensors[s][0] for name, s in names.items()})
+        own = {name: stored for name, stored in names.items() if name in entries}
+        values, verified = shards.read_shards(
+            subfolder, index, {stored: entries[name] for name, stored in own.items()}
         )
+        states = None
+        if index["layout"] == job_layout():
+            verify(path := subfolder / _random_file(), index)
+            with naming("read", path):
+                states = json.loads(path.read_bytes())
+            verified.add(path.name)
+    # The ranks share out the files that none of them needs, so that any damage is reported.
+    done = {name for own_names in share_objects(sorted(verified), world) for name in own_names}
+    with Agreement(world, "load_checkpoint: verify"):
+        for name in sorted(set(index["files"]) - done)[dist.get_rank() :: dist.get_world_size()]:
+            verify(subfolder / name, index)
+    return _Stored(index, matches, {n: values[s] for n, s in own.items() if s in values}, states)
 
 
-@contextmanager
-def _staying_on_the_cpu() -> Iterator[None]:
-    """Paddle's loader moves every tensor that it reshards to a GPU, even where there is none."""
-    if device_type() != "cpu":
-        yield
-        return
-    before = Tensor.cuda
-    Tensor.cuda = lambda self, *args, **kwargs: self
-    try:
-        yield
-    finally:
-        Tensor.cuda = before
+def _random_file() -> str:
+    return f"random-{dist.get_rank()}.json"

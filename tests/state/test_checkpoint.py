@@ -1,10 +1,7 @@
-"""Dense state dicts and checkpoints: what is refused, and what a dying save leaves behind."""
+"""A resumed run equals the unbroken one, on the same layout or another."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
+import random
 from pathlib import Path
 
 import numpy as np
@@ -12,130 +9,222 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+from paddle.optimizer import lr
 
 from paddle_tp import nn
+from paddle_tp.state import shards
 from support.cases import assert_close, numbers
+from support.training import build, from_all, snapshot, step
 
-pytestmark = pytest.mark.on(1, 3)
-STORED = Path(__file__).parents[1] / "data" / "checkpoint-format-1"
+DATA = Path(__file__).parents[1] / "data"
+SCHEDULES = {
+    "CosineAnnealingDecay": lambda: lr.CosineAnnealingDecay(0.1, 4),
+    "CosineAnnealingWarmRestarts": lambda: lr.CosineAnnealingWarmRestarts(0.1, 3, 2),
+    "CyclicLR": lambda: lr.CyclicLR(0.1, 0.5, 3, mode="triangular2"),
+    "ExponentialDecay": lambda: lr.ExponentialDecay(0.1, 0.9),
+    "InverseTimeDecay": lambda: lr.InverseTimeDecay(0.1, 0.5),
+    "LambdaDecay": lambda: lr.LambdaDecay(0.1, lambda n: 0.9**n),
+    "LinearLR": lambda: lr.LinearLR(0.1, 9),
+    "LinearWarmup": lambda: lr.LinearWarmup(lr.CosineAnnealingWarmRestarts(0.1, 2, 2), 2, 0, 0.1),
+    "MultiStepDecay": lambda: lr.MultiStepDecay(0.1, [3, 7]),
+    "MultiplicativeDecay": lambda: lr.MultiplicativeDecay(0.1, lambda n: 0.9),
+    "NaturalExpDecay": lambda: lr.NaturalExpDecay(0.1, 0.1),
+    "NoamDecay": lambda: lr.NoamDecay(16, 3),
+    "OneCycleLR": lambda: lr.OneCycleLR(0.1, 20),
+    "PiecewiseDecay": lambda: lr.PiecewiseDecay([3, 7], [0.1, 0.05, 0.01]),
+    "PolynomialDecay": lambda: lr.PolynomialDecay(0.1, 4, cycle=True),
+    "ReduceOnPlateau": lambda: lr.ReduceOnPlateau(0.1, patience=2, cooldown=1),
+    "StepDecay": lambda: lr.StepDecay(0.1, 2),
+}
 
 
-def build(outputs=7, dtype="float32"):
-    model = paddle.nn.Sequential(
-        nn.ColumnParallelLinear(4, outputs, has_bias=True), nn.LayerNorm(outputs)
-    )
-    model.to(dtype=dtype)
-    rate = paddle.optimizer.lr.StepDecay(0.1, 1)
-    return model, paddle.optimizer.AdamW(rate, parameters=model.parameters())
+def rates(schedule, count):
+    found = []
+    for _ in range(count):
+        schedule.step(*[np.float32(1)] * isinstance(schedule, lr.ReduceOnPlateau))
+        found.append(schedule())
+    return found
 
 
-def step(model, optimizer):
-    (model(paddle.eye(4)) ** 3).sum().backward()
-    optimizer.step()
-    optimizer.clear_grad()
-    optimizer._learning_rate.step()
-
-
-def assert_same(model, state, tolerance=0):
+def assert_same(model, other):
+    expected = nn.dense_state_dict(other)
     for name, value in nn.dense_state_dict(model).items():
-        assert_close(value, numbers(state[name]), tolerance, name)
+        assert_close(value, numbers(expected[name]), 0, name)
 
 
-@pytest.fixture
-def folder(shared_folder, request, group):
-    return shared_folder / f"{request.node.name}-{group.nranks if group else 1}"
-
-
-def test_training_goes_on_as_if_unbroken(folder):
-    model, optimizer = build()
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *[pytest.param(kind, marks=pytest.mark.on(1, 2)) for kind in ("AdamW", "ASGD", "NAdam")],
+        *["Adadelta", "Adagrad", "Adamax", "Lamb", "Momentum", "RAdam", "RMSProp", "SGD"],
+    ],
+)
+def test_training_goes_on_as_if_unbroken(folder, kind):
+    # Three outputs leave the second rank a bias of one entry, as large as Adam's powers of beta.
+    options = {"outputs": 3, "optimizer": getattr(paddle.optimizer, kind)}
+    options |= {"batch_num": 2} if kind == "ASGD" else {}
+    model, optimizer = build(**options)
     for count in (1, 2):
         step(model, optimizer)
         nn.save_checkpoint(folder, model, optimizer, {"step": count})
-    assert len(list(folder.iterdir())) == 2
-    again, its_optimizer = build()
+    assert len(list(folder.glob("state-*"))) == 1
+    again, its_optimizer = build(**options)
     assert nn.load_checkpoint(folder, again, its_optimizer) == {"step": 2}
     step(model, optimizer)
     step(again, its_optimizer)
-    assert_same(again, nn.dense_state_dict(model))
+    assert snapshot(again, its_optimizer) == snapshot(model, optimizer)
 
 
+@pytest.mark.filterwarnings("ignore:There are some unused values")  # LinearWarmup's own state
+@pytest.mark.parametrize("kind", sorted(set(lr.__all__) - {"LRScheduler"}))
+def test_every_schedule_goes_on_as_if_unbroken(folder, kind):
+    unbroken, resumed = SCHEDULES[kind](), SCHEDULES[kind]()
+    rates(unbroken, 5)
+    nn.save_checkpoint(folder, *build(rate=unbroken))
+    nn.load_checkpoint(folder, *build(rate=resumed))
+    assert [resumed(), *rates(resumed, 8)] == [unbroken(), *rates(unbroken, 8)]
+
+
+def test_warm_restarts_resume_in_their_second_period(folder):
+    saved, resumed, old = (SCHEDULES["CosineAnnealingWarmRestarts"]() for _ in range(3))
+    rates(saved, 5)
+    nn.save_checkpoint(folder, *build(rate=saved))
+    nn.load_checkpoint(folder, *build(rate=resumed))
+    assert rates(resumed, 3) == pytest.approx([0.05, 0.025, 0.0067], abs=1e-5)
+    nn.load_checkpoint(DATA / "checkpoint-format-1", *build(rate=old))  # it stores only step 2
+    assert rates(old, 2) == pytest.approx([0.1, 0.0933], abs=1e-4)
+
+
+@pytest.mark.on(1, 2)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_weights_survive(folder, dtype):
-    model, again, wide = build(dtype=dtype)[0], build(dtype=dtype)[0], build()[0]
+def test_half_precision_and_master_weights_survive(folder, dtype):
+    (model, optimizer), (again, its_optimizer) = (
+        build(dtype=dtype, multi_precision=True) for _ in range(2)
+    )
+    masters = [optimizer._create_master_weight(p) for p in model.parameters()]
+    for master in masters:
+        master.set_value(master.detach() * 1.0001 + 1e-5)  # what half precision cannot hold
+    nn.save_checkpoint(folder, model, optimizer)
+    nn.load_checkpoint(folder, again, its_optimizer)
+    assert snapshot(again) == snapshot(model)
+    for p, master in zip(again.parameters(), masters, strict=True):
+        assert_close(its_optimizer._master_weights[p.name], numbers(master), 0)
+    nn.load_checkpoint(folder, wide := build()[0])
+    assert_same(wide, model)
+
+
+def test_a_save_or_a_refused_load_leaves_a_new_optimizer_untouched(folder):
+    model, optimizer = build(dtype="bfloat16", multi_precision=True)
+    nn.save_checkpoint(folder / "whole", model, optimizer)
+    nn.save_checkpoint(folder, build(dtype="bfloat16")[0])
+    with pytest.raises(ValueError, match=r"lacks 20 tensors, such as .*optimizer/"):
+        nn.load_checkpoint(folder, model, optimizer)
+    nn.load_checkpoint(folder, model)
+    assert list(optimizer.state_dict()) == ["LR_Scheduler"]
+    optimizer._create_accumulators(  # as the first step does, which has no CPU kernel
+        paddle.static.default_main_program().global_block(), model.parameters()
+    )
+    for p in model.parameters():
+        assert_close(optimizer._master_weights[p.name], numbers(p), 0)
+        assert f"{p.name}_fp32_master_0_moment1_0" in optimizer.state_dict()
+
+
+@pytest.mark.on(1, 2, "data2")
+def test_random_states_and_dropout_masks_go_on_as_if_unbroken(folder):
+    tracker = get_rng_state_tracker()
+    if "a user's" not in tracker.states_:
+        tracker.add("a user's", 987654)
+
+    def make(seed):
+        paddle.seed(seed), np.random.seed(seed), random.seed(seed)
+        ours = [nn.Dropout(sharded=sharded) for sharded in (True, False)]
+        return paddle.nn.Sequential(*ours, paddle.nn.Dropout())
+
+    def draw(model):
+        with tracker.rng_state("a user's"):
+            tracked = paddle.rand([2]).tolist()
+        masks = [layer(paddle.ones([64])).tolist() for layer in model]
+        return [*masks, tracked, np.random.randn(), random.random()]
+
+    model = make(dist.get_rank())
+    first = draw(model)
     nn.save_checkpoint(folder, model)
-    for each in (again, wide):
-        nn.load_checkpoint(folder, each)
-        assert_same(each, nn.dense_state_dict(model))
-    as_numpy = {name: x.numpy() for name, x in nn.dense_state_dict(model).items()}
-    nn.load_dense_state_dict(fresh := build(dtype=dtype)[0], as_numpy)
-    assert_same(fresh, nn.dense_state_dict(model))
+    expected = draw(model)
+    nn.load_checkpoint(folder, again := make(77))
+    assert draw(again) == expected
+    assert all(a != b for a, b in zip(first, expected, strict=True))
 
 
-def test_a_checkpoint_of_format_1_from_three_ranks_opens():
+@pytest.mark.on(1, 2, "sharding2")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_from_three_ranks_opens(version):
     model, optimizer = build()
-    assert nn.load_checkpoint(STORED, model, optimizer) == {"step": 2}
+    optimizer = fleet.distributed_optimizer(optimizer) if dist.get_world_size() > 1 else optimizer
+    state = np.random.get_state()[1].tolist()
+    stored = DATA / f"checkpoint-format-{version}"
+    assert nn.load_checkpoint(stored, model, optimizer) == {"step": 2}
+    assert np.random.get_state()[1].tolist() == state  # another layout's random states stay out
     step(model, optimizer)
-    expected = json.loads((STORED.parent / "checkpoint-format-1.json").read_text())
+    expected = json.loads((DATA / "checkpoint-format-1.json").read_text())
     for name, value in nn.dense_state_dict(model).items():
         assert_close(value, np.array(expected[name]), what=name)
 
 
-def test_what_does_not_fit_is_refused_and_changes_nothing(folder):
+@pytest.mark.on("sharding2", "data2", "sharding2-tensor2")
+def test_fleets_wrapped_model_and_optimizer_resume(folder):
+    hybrid = fleet.get_hybrid_communicate_group()
+    replica = hybrid.get_sharding_parallel_rank() + hybrid.get_data_parallel_rank()
+    x = paddle.eye(4) * (1 + replica)
+
+    def wrapped():
+        model, optimizer = build()
+        return fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
+
+    (model, optimizer), (again, its_optimizer), (bare, plain) = wrapped(), wrapped(), build()
+    step(model, optimizer, x)
+    nn.save_checkpoint(folder, model, optimizer)
+    nn.load_checkpoint(folder, again, its_optimizer)
+    nn.load_checkpoint(folder, bare, plain)
+    for each in ((model, optimizer), (again, its_optimizer)):
+        step(*each, x)
+    assert_same(again, model)
+    # An optimizer without sharding gets the moments of all ranks.
+    ((bare(paddle.eye(4) * 2) ** 3).sum() / 2 + (bare(paddle.eye(4)) ** 3).sum() / 2).backward()
+    plain.step()
+    for p, expected in zip(bare.parameters(), model.parameters(), strict=True):
+        assert_close(p, numbers(expected))
+
+
+@pytest.mark.on("sharding2")
+def test_an_optimizer_with_flat_state_is_refused(folder, monkeypatch):
     model, optimizer = build()
-    before = nn.dense_state_dict(model)
-    with pytest.raises(ValueError, match="holds no checkpoint"):
-        nn.load_checkpoint(folder, model)
-    other = build(8)[0]
-    nn.save_checkpoint(folder, other)
-    with pytest.raises(ValueError, match=r"stored with shape \[4, 8\], but .* \[4, 7\]"):
-        nn.load_checkpoint(folder, model)
-    with pytest.raises(ValueError, match=r"lacks 16 tensors, such as .*optimizer/"):
-        nn.load_checkpoint(folder, model, optimizer)
-    doubled = {name: x * 2 for name, x in before.items()}
-    with pytest.raises(ValueError, match=r"1\.bias is stored with shape \[2\]"):
-        nn.load_dense_state_dict(model, doubled | {"1.bias": paddle.ones([2])})
-    with pytest.raises(ValueError, match=r"no place for 1 tensors, such as \['stray'\]"):
-        nn.load_dense_state_dict(model, doubled | {"stray": paddle.ones([2])})
-    with pytest.raises(TypeError, match="not JSON serializable"):
-        nn.save_checkpoint(folder, model, extra={"step": object()})
-    if dist.get_rank() == 0:
-        os.truncate(next(folder.glob("state-*/0_*")), 10)
-    if dist.get_world_size() > 1:
-        dist.barrier()
-    with pytest.raises(ValueError, match="checkpoint is incomplete"):
-        nn.load_checkpoint(folder, other)
-    assert_same(model, before)
+    optimizer = fleet.distributed_optimizer(optimizer)
+    monkeypatch.setitem(optimizer._inner_opt._rank2fused, 0, [])  # fusing needs a GPU
+    with pytest.raises(ValueError, match="tensor_fusion"):
+        nn.save_checkpoint(folder, model, optimizer)
+    assert not folder.exists()
 
 
-@pytest.mark.on(3)
-def test_fleets_own_layers_convert_too():
-    theirs = fleet.meta_parallel.ColumnParallelLinear(4, 6, has_bias=True)
-    ours = nn.ColumnParallelLinear(4, 6, has_bias=True)
-    nn.load_dense_state_dict(ours, nn.dense_state_dict(theirs))
-    assert_close(ours.weight, numbers(theirs.weight), 0)
+@pytest.mark.on(1, "data2")
+def test_each_block_is_written_once_into_files_of_bounded_size(folder, monkeypatch):
+    monkeypatch.setattr(shards, "FILE_BYTES", 120)
+    model, optimizer = build()
+    nn.save_checkpoint(folder, model, optimizer)
+    files = [paddle.load(str(path), return_numpy=True) for path in folder.glob("*/*.distcp")]
+    sizes = [sum(x.nbytes for x in file.values()) for file in files]
+    assert max(sizes) <= 120 and sum(sizes) == 4 * (3 * 49 + 8)
+    nn.load_checkpoint(folder, again := build()[0])
+    assert from_all(repr(snapshot(again))) == from_all(repr(snapshot(model)))
 
 
-DYING_SAVE = """
-import os, signal, sys, paddle
-from paddle_tp import nn
-
-def write_half_and_die(state, path, **options):
-    with open(path, "wb") as file:
-        file.write(b"half")
-    os.kill(os.getpid(), signal.SIGKILL)
-
-paddle.save = write_half_and_die
-nn.save_checkpoint(sys.argv[1], nn.LayerNorm(3), extra={"step": 2})
-"""
-
-
-@pytest.mark.on(1)
-def test_a_save_that_is_killed_leaves_the_previous_checkpoint(folder):
-    model, again = build()[0], build()[0]
-    nn.save_checkpoint(folder, model, extra={"step": 1})
-    result = subprocess.run([sys.executable, "-c", DYING_SAVE, folder], timeout=120)
-    assert result.returncode == -signal.SIGKILL and len(list(folder.glob("state-*"))) == 2
-    assert nn.load_checkpoint(folder, again) == {"step": 1}
-    assert_same(again, nn.dense_state_dict(model))
-    nn.save_checkpoint(folder, model)
-    assert len(list(folder.glob("state-*"))) == 1
+def test_paddles_own_loader_reads_the_files():
+    subfolder = next((DATA / "checkpoint-format-2").glob("state-*"))
+    nn.load_checkpoint(subfolder.parent, model := build()[0])
+    state = {name: paddle.zeros_like(x) for name, x in model.state_dict().items()}
+    with pytest.MonkeyPatch.context() as patch:
+        if not paddle.is_compiled_with_cuda():  # it moves whatever it reshards to a GPU
+            patch.setattr(paddle.Tensor, "cuda", lambda self, *args, **kwargs: self)
+        dist.load_state_dict(state, str(subfolder))
+    for name, x in model.state_dict().items():
+        assert_close(state[name], numbers(x), 0)

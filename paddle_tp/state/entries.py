@@ -1,0 +1,150 @@
+"""A model's tensors under their dense names, and how stored values find their way into them."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
+
+from paddle_tp._paddle.checkpoints import WRAPPER_PREFIX, unwrap_model
+from paddle_tp._paddle.groups import Group, hybrid_group
+from paddle_tp._paddle.modes import dtype_name, has_data, is_eager_parameter
+from paddle_tp._paddle.tensors import cast
+from paddle_tp.comm.agreement import share_objects
+from paddle_tp.comm.groups import check_group
+from paddle_tp.comm.placement import Placement, placement_of
+from paddle_tp.nn.sharded import layer_group, placements_of
+
+
+@dataclass(frozen=True)
+class Entry:
+    tensor: Tensor
+    placement: Placement
+
+
+def local_entries(model: paddle.nn.Layer) -> dict[str, Entry]:
+    """This rank's parameters and buffers, under the names that they have on every layout."""
+    if not isinstance(model, paddle.nn.Layer):
+        raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}.")
+    model = unwrap_model(model)
+    parts = model.named_parts() if hasattr(model, "named_parts") else {"": model}
+    if isinstance(model, PipelineLayer) and "" in parts and model.get_num_virtual_stages() > 1:
+        raise ValueError(
+            "An interleaved PipelineLayer names its parameters by layout. Build it as a "
+            "paddle_tp.pipeline.PipelineLM, whose names do not change."
+        )
+    placements, groups = {}, {}
+    for layer in model.sublayers(include_self=True):
+        placements |= {id(getattr(layer, name)): p for name, p in placements_of(layer).items()}
+        if isinstance(group := getattr(layer, "model_parallel_group", None), Group):
+            groups |= {id(p): group for p in layer.parameters(include_sublayers=False)}
+    # After `amp.decorate(save_dtype=...)` a state dict holds casts, named as their originals.
+    originals = {x.name: x for x in (*model.parameters(), *model.buffers())}
+    held, entries = {id(x) for x in originals.values()}, {}
+    for prefix, part in parts.items():
+        for name, x in part.state_dict().items():
+            x = x if id(x) in held or is_eager_parameter(x) else originals.get(x.name, x)
+            _check_plain(prefix + name, x)
+            placement = placements.get(id(x)) or placement_of(x)
+            entries[prefix + name] = Entry(
+                x, placement or _foreign(prefix + name, x, groups.get(id(x)))
+            )
+    return entries
+
+
+def stages_of(model: paddle.nn.Layer) -> Group | None:
+    """The group over whose ranks the model's layers are spread, if they are."""
+    piped = any(isinstance(layer, PipelineLayer) for layer in model.sublayers(include_self=True))
+    return check_group(hybrid_group().get_pipe_parallel_group()) if piped else None
+
+
+def all_names(entries: Mapping[str, Entry], group: Group | None) -> set[str]:
+    return {name for names in share_objects(list(entries), group) for name in names}
+
+
+def stored_names(stored: Collection[str], known: set[str], prefix: str = "") -> dict[str, str]:
+    """The stored names after `prefix`, by the model's: they may be those of fleet's wrapper."""
+    wrapped = prefix + WRAPPER_PREFIX
+    return {
+        prefix + name[len(wrapped) :]
+        if name.startswith(wrapped) and name not in known
+        else name: name
+        for name in stored
+    }
+
+
+def match(
+    entries: Mapping[str, Entry], known: set[str], stored: Mapping[str, Sequence[int]]
+) -> list[tuple[Entry, list[str]]]:
+    """Each of this rank's tensors, with the names under which it is stored.
+
+    `known` holds the names of all ranks, and `stored` the dense shapes. A tied tensor has several
+    names, and one of them is enough.
+    """
+    aliases: dict[int, list[str]] = {}
+    for name, entry in entries.items():
+        aliases.setdefault(id(entry.tensor), []).append(name)
+    if missing := sorted(names[0] for names in aliases.values() if not stored.keys() & names):
+        raise ValueError(f"The stored state lacks {len(missing)} tensors, such as {missing[:3]}.")
+    if extra := sorted(set(stored) - known):
+        raise ValueError(f"The model has no place for {len(extra)} tensors, such as {extra[:3]}.")
+    for name, entry in entries.items():
+        if name in stored and list(stored[name]) != list(entry.placement.dense_shape):
+            raise ValueError(
+                f"{name} is stored with shape {list(stored[name])}, but the dense model's is "
+                f"{list(entry.placement.dense_shape)}."
+            )
+    return [(entries[names[0]], [n for n in names if n in stored]) for names in aliases.values()]
+
+
+def assign(
+    matches: Sequence[tuple[Entry, list[str]]], shard: Callable[[str], Tensor], undo: ExitStack
+) -> None:
+    """Set each tensor to `shard(name)`. Closing `undo` puts the old values back.
+
+    Those wait in host memory. `set_value` copies a Tensor to where its target lies, which for
+    Adam's powers of beta is the host even on a GPU; an array would move the target.
+    """
+    for entry, names in matches:
+        if 0 in entry.tensor.shape:
+            continue
+        value, *others = (cast(shard(name), dtype_name(entry.tensor)) for name in names)
+        for name, other in zip(names[1:], others, strict=True):
+            if not np.array_equal(value.numpy(), other.numpy(), equal_nan=True):
+                raise ValueError(
+                    f"{names[0]} and {name} are one tied tensor in the model, but are stored "
+                    "with different values."
+                )
+        undo.callback(entry.tensor.set_value, host_copy(entry.tensor))
+        entry.tensor.set_value(value)
+
+
+def host_copy(x: Tensor | np.ndarray) -> Tensor:
+    return paddle.to_tensor(x if isinstance(x, np.ndarray) else x.numpy(), place=paddle.CPUPlace())
+
+
+def _check_plain(name: str, x: Tensor) -> None:
+    if x.is_dist() or not x.is_dense() or (0 not in x.shape and not has_data(x)):
+        raise ValueError(
+            f"{name} is not a plain tensor with data: it is sparse, auto-parallel, lazily "
+            "initialised, or was released by sharding stage 3."
+        )
+    if getattr(x, "no_sync", False) and paddle.distributed.get_world_size() > 1:
+        raise ValueError(
+            f"{name} is marked no_sync, so ranks hold different experts under this one name. "
+            "Save each rank's own state_dict() instead."
+        )
+
+
+def _foreign(name: str, x: Tensor, group: Group | None) -> Placement:
+    """A tensor of some other layer: whole, or split evenly as fleet's own layers mark theirs."""
+    shape, group = list(x.shape), layer_group(group)
+    if group is None or not getattr(x, "is_distributed", False):
+        return Placement(tuple(shape), ())
+    if (axis := getattr(x, "split_axis", None)) is None:
+        raise ValueError(f"{name} is_distributed, but has no split_axis to say how.")
+    shape[axis] *= group.nranks
+    return Placement.even(shape, [(axis % len(shape), group)])

@@ -1,0 +1,45 @@
+"""A tiny training run for the tests of checkpoints and clipping."""
+
+import paddle
+import paddle.distributed as dist
+
+from paddle_tp import nn
+from paddle_tp.comm.agreement import share_objects
+from paddle_tp.comm.groups import world_group
+
+
+def build(outputs=7, dtype="float32", rate=None, optimizer=paddle.optimizer.AdamW, **options):
+    model = paddle.nn.Sequential(
+        nn.ColumnParallelLinear(4, outputs, has_bias=True), nn.LayerNorm(outputs)
+    )
+    model.to(dtype=dtype)
+    rate = rate or paddle.optimizer.lr.StepDecay(0.1, 1)
+    return model, optimizer(rate, parameters=model.parameters(), **options)
+
+
+def step(model, optimizer, x=None):
+    (model(paddle.eye(4) if x is None else x) ** 3).sum().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+    if not isinstance(optimizer._learning_rate, float):
+        optimizer._learning_rate.step()
+
+
+def snapshot(model, optimizer=None):
+    """This rank's bytes of each tensor, the optimizer's included, and the learning rate."""
+    tensors = list(model.state_dict().values())
+    if optimizer is not None:
+        tensors += [x for kind in optimizer._accumulators.values() for x in kind.values()]
+        tensors += optimizer._master_weights.values()
+    return [x.numpy().tobytes() for x in tensors], optimizer and optimizer.get_lr()
+
+
+def from_all(value):
+    """Every rank's value. It also serves as a barrier."""
+    return share_objects(value, world_group())
+
+
+def on_first_rank(function):
+    """Change files while the other ranks wait, and give them the result."""
+    from_all(None)
+    return from_all(function() if dist.get_rank() == 0 else None)[0]
