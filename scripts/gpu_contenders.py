@@ -1,4 +1,7 @@
-"""The GPU benchmark's contenders. Each makes a mean cross entropy and its two gradients."""
+"""The GPU benchmark's contenders. Each makes a mean cross entropy and its two gradients.
+
+Peers run with their own defaults. Gradients come through autograd, in the inputs' dtype.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,6 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch_device import TorchDevice, mean_cross_entropy
+
+from paddle_tp.kernels.cuda.launch import LONG, Tile
+
+SHAPES = [(8192, 4096, 128256), (8192, 2304, 256000), (8192, 896, 151936), (32768, 4096, 128256)]
 
 # (hidden [N, H], weight [V, H], labels [N]) -> (loss, hidden's gradient, the weight's)
 Step = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
@@ -50,13 +57,23 @@ def unfused(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 def liger(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 
-    return LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32)(weight, hidden, labels)
+    return LigerFusedLinearCrossEntropyLoss()(weight, hidden, labels)
+
+
+def quack(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    return chunked_linear_cross_entropy(hidden, weight, labels)
 
 
 def cut(hidden: Tensor, weight: Tensor, labels: Tensor, **options: None) -> Tensor:
     from cut_cross_entropy import linear_cross_entropy
 
     return linear_cross_entropy(hidden, weight, labels, **options)
+
+
+def ours(device: TorchDevice, chunk_size: int | None = None, tile: Tile = LONG) -> Step:
+    return differentiated(partial(mean_cross_entropy, device, chunk_size=chunk_size, tile=tile))
 
 
 def differentiated(loss_of: Loss) -> Step:
@@ -71,10 +88,12 @@ def differentiated(loss_of: Loss) -> Step:
 FLOOR, OURS, INEXACT = "floor", "paddle_tp", "Cut Cross-Entropy, filtered"
 CONTENDERS: dict[str, Callable[[TorchDevice], Step]] = {
     FLOOR: lambda device: floor,
-    OURS: lambda device: partial(mean_cross_entropy, device),
+    OURS: ours,
     "torch, unfused": lambda device: differentiated(unfused),
-    "torch.compile": lambda device: differentiated(torch.compile(unfused, dynamic=False)),
     "Liger": lambda device: differentiated(liger),
     "Cut Cross-Entropy, unfiltered": lambda device: differentiated(partial(cut, filter_eps=None)),
     INEXACT: lambda device: differentiated(cut),  # its default drops small gradient entries
+    # Last, because they compile for longest.
+    "torch.compile": lambda device: differentiated(torch.compile(unfused, dynamic=False)),
+    "quack": lambda device: differentiated(quack),
 }

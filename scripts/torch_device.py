@@ -1,6 +1,7 @@
 """The package's CUDA back end and chunk loop on torch's tensors, for a GPU that has no Paddle."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor
 from paddle_tp.head.core.loop import ChunkLoop, Shard
 from paddle_tp.head.core.objectives import CrossEntropy
 from paddle_tp.head.core.sources import LinearSource
+from paddle_tp.head.inputs.tokens import select_tokens
 from paddle_tp.kernels.cuda.backend import CudaBackend
 from paddle_tp.kernels.cuda.device import Pointer, Stream
+from paddle_tp.kernels.cuda.launch import LONG, Tile
 from paddle_tp.kernels.interface import Transform
 
 
@@ -24,7 +27,8 @@ class TorchDevice:
     xp = torch
 
     def stream(self) -> Stream:
-        return Stream(torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream)
+        index, handle = torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
+        return Stream(index, handle, torch.cuda.get_device_capability(index))
 
     def pointer(self, array: Tensor) -> Pointer:
         return Pointer(array.data_ptr(), dtype_name(array), array.stride(), array)
@@ -32,11 +36,12 @@ class TorchDevice:
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.place)
 
-    def zeros(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.zeros(shape, dtype=torch.float32, device=self.place)
+    def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.place)
 
     def upload(self, values: np.ndarray) -> Tensor:
-        return torch.tensor(values, device=self.place)
+        staged = torch.tensor(values)
+        return staged if self.place == "cpu" else staged.pin_memory().cuda(non_blocking=True)
 
     def contiguous(self, array: Tensor) -> Tensor:
         return array.contiguous()
@@ -44,11 +49,36 @@ class TorchDevice:
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
         return a @ (b.T if transpose_b else b)
 
-    def accumulate(self, total: Tensor, a: Tensor, b: Tensor) -> None:
-        if a.dtype == torch.float32:
-            total.addmm_(a.T, b)
-        else:
-            torch.addmm(total, a.T, b, out_dtype=torch.float32, out=total)
+    def accumulate(self, total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+        wider = {} if a.dtype == torch.float32 else {"out_dtype": torch.float32}
+        if total is None:
+            return torch.mm(a.T, b, **wider)
+        return torch.addmm(total, a.T, b, **wider, out=total)
+
+
+class _MeanCrossEntropy(torch.autograd.Function):
+    """What `head/eager.py` does on one rank, from reading the labels to the gradients' cast."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, backend: CudaBackend, chunk: int
+    ) -> Tensor:
+        vocab, tokens = len(weight), select_tokens(labels.cpu().numpy(), None, -100, False)
+        tokens.check_labels(vocab, -100)
+        factors = backend.upload(tokens.factors("mean"))
+        inputs, wanted = (hidden, weight, None), (True, True, False)
+        source = LinearSource(backend, inputs, wanted, True, vocab, Transform(), len(tokens.rows))
+        objective = CrossEntropy(backend, Shard(0, vocab, vocab), backend.upload(tokens.labels))
+        loop = ChunkLoop(backend, backend.upload(tokens.rows), chunk)
+        losses = loop.evaluate_with_gradients(source, objective, factors[None])[0]
+        ctx.gradients, ctx.dtypes = source.gradients[:2], (dtype_name(hidden), dtype_name(weight))
+        ctx.gradients[1].complete()
+        return (losses * factors).sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.gradients, ctx.dtypes, strict=True)
+        return *(part.scaled(upstream.reshape(1), dtype) for part, dtype in pairs), None, None, None
 
 
 def mean_cross_entropy(
@@ -57,15 +87,10 @@ def mean_cross_entropy(
     weight: Tensor,
     labels: Tensor,
     chunk_size: int | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss and its float32 gradients, for a [V, H] weight and tokens that all count."""
+    tile: Tile = LONG,
+) -> Tensor:
+    """For a [V, H] weight."""
     backend = CudaBackend(device, dtype_name(hidden))
-    tokens, vocab = len(hidden), len(weight)
-    rows = torch.arange(tokens, device=device.place)
-    factors = torch.full((1, tokens), 1 / tokens, device=device.place)
-    inputs, wanted = (hidden, weight, None), (True, True, False)
-    source = LinearSource(backend, inputs, wanted, True, vocab, Transform())
-    objective = CrossEntropy(backend, Shard(0, vocab, vocab), labels)
-    loop = ChunkLoop(backend, rows, chunk_size or backend.chunk_tokens(vocab))
-    losses = loop.evaluate_with_gradients(source, objective, factors)[0]
-    return losses.mean(), source.gradients[0], source.gradients[1]
+    backend.long_tile = tile
+    chunk_size = chunk_size or backend.chunk_tokens(len(weight))
+    return _MeanCrossEntropy.apply(hidden, weight, labels, backend, chunk_size)

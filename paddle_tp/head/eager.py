@@ -26,13 +26,12 @@ from paddle_tp._paddle.autograd import (
     needs_gradient,
     refuse_second_backward,
 )
-from paddle_tp._paddle.modes import device_type, dtype_name
-from paddle_tp._paddle.tensors import cast, is_nonzero, sum_dtype
-from paddle_tp.comm import transport
+from paddle_tp._paddle.tensors import is_nonzero
 from paddle_tp.head.core.loop import Differentiable
 from paddle_tp.head.core.sources import LinearSource, PairSource, StoredSource
-from paddle_tp.head.inputs.heads import HeadTensors
+from paddle_tp.head.handover import Handover
 from paddle_tp.head.inputs.plan import Plan
+from paddle_tp.head.opening import Opener
 from paddle_tp.kernels.interface import Array
 from paddle_tp.kernels.portable import accurate_sum
 
@@ -63,10 +62,10 @@ def loss(plan: Plan, objective: Differentiable) -> tuple[Tensor, Array]:
     """The objective's first row, weighted and reduced; and all its rows, without gradients."""
     if plan.options.counting.reduction == "none":
         each = _PerToken(plan, objective, 1, _expectation.get())
-        table = custom_gradient(each.forward, each.backward, each.inputs, save_inputs=True)
+        table = custom_gradient(each.forward, each.backward, _inputs(plan), save_inputs=True)
         return refuse_second_backward(table.reshape(plan.shape)), each.results
     call = _Reduced(plan, objective)
-    total = custom_gradient(call.forward, call.backward, call.inputs, save_inputs=call.recomputes)
+    total = custom_gradient(call.forward, call.backward, _inputs(plan), save_inputs=call.recomputes)
     return total, call.results
 
 
@@ -79,93 +78,52 @@ def per_token(
     `mostly_first`, the objective takes the gradients of fewer rows if the last are not used.
     """
     call = _PerToken(plan, objective, outputs, None, mostly_first)
-    return custom_gradient(call.forward, call.backward, call.inputs, save_inputs=True), call.results
+    table = custom_gradient(call.forward, call.backward, _inputs(plan), save_inputs=True)
+    return table, call.results
 
 
 def open_source(
     plan: Plan, inputs: Sequence[Tensor | None], wanted: Sequence[bool]
 ) -> LinearSource | StoredSource | PairSource:
     """`inputs` are the heads' tensors, one head after the other."""
-    sources = []
-    for head in plan.heads:
-        count = len(head.tensors)
-        sources.append(_open(plan, head, inputs[:count], wanted[:count]))
-        inputs, wanted = inputs[count:], wanted[count:]
-    return sources[0] if len(sources) == 1 else PairSource(*sources)
+    return Opener.of(plan).open(inputs, wanted)
 
 
-def _open(
-    plan: Plan, head: HeadTensors, tensors: Sequence[Tensor], wanted: Sequence[bool]
-) -> LinearSource | StoredSource:
-    backend, width = plan.backend, plan.shard.width
-    detached: list[Tensor] = [x if x is None else x.detach() for x in tensors]
-    hidden, *parameters = detached
-    if plan.slices:
-        hidden = transport.start_all_gather(hidden, plan.group, 0, plan.slices).wait()
-    hidden = hidden.reshape([math.prod(hidden.shape[:-1]), hidden.shape[-1]]).contiguous()
-    if head.stored:
-        return StoredSource(backend, backend.from_tensor(hidden), wanted[0], width, head.transform)
-    weight, bias = parameters
-    if bias is not None:
-        bias = backend.from_tensor(cast(bias, sum_dtype(dtype_name(bias))).contiguous())
-    inputs = backend.from_tensor(hidden), backend.from_tensor(weight), bias
-    return LinearSource(backend, inputs, wanted, head.scoring.transpose_y, width, head.transform)
+def _inputs(plan: Plan) -> list[Tensor | None]:
+    return [x for head in plan.heads for x in head.tensors]
 
 
 class _Call:
+    """It lives until backward, so it holds neither the plan nor an input."""
+
     def __init__(self, plan: Plan, objective: Differentiable) -> None:
-        self.plan, self.objective, self.backend = plan, objective, plan.backend
-        self.loop = plan.loop()
-        self.inputs: list[Tensor] = [x for head in plan.heads for x in head.tensors]
-        self.wanted = [needs_gradient(x) for x in self.inputs]
-        self.frozen = [False] * len(self.inputs)
+        self.objective, self.backend, self.loop = objective, plan.backend, plan.loop()
+        self.opener, self.handover = Opener.of(plan), Handover.of(plan)
+        self.wanted = [needs_gradient(x) for x in _inputs(plan)]
         self.linear = not plan.heads[0].stored
         self.factors = self.backend.upload(plan.tokens.factors(plan.options.counting.reduction))
         self.results: Array = None
-        self.kept: list[Tensor | None] = []
+        self.kept: list[Array | None] = []
 
     def run(self, inputs: Sequence[Tensor | None], upstream: Array | None) -> None:
         """Fill `results`, and with an `upstream` gradient, `kept`."""
         if upstream is None:
-            source = open_source(self.plan, inputs, self.frozen)
+            source = self.opener.open(inputs, [False] * len(inputs))
             self.results = self.loop.evaluate(source, self.objective)
         else:
-            source = open_source(self.plan, inputs, self.wanted)
+            source = self.opener.open(inputs, self.wanted)
             self.results = self.loop.evaluate_with_gradients(source, self.objective, upstream)
-            self.kept = self._tensors(source.gradients)
+            self.kept = self.handover.keep(source.gradients)
 
     def recompute(self, inputs: Sequence[Tensor | None], upstream: Array) -> Gradients:
         self.kept = []
-        source = open_source(self.plan, inputs, self.wanted)
+        source = self.opener.open(inputs, self.wanted)
         self.loop.differentiate(source, self.objective, self.results, upstream)
-        self.kept = self._tensors(source.gradients)
-        return self.hand_over()
+        return self.handover.finish(source.gradients)
 
-    def hand_over(self) -> Gradients:
-        """The kept gradients, with the ranks' shares of the hidden gradient added up."""
-        gradients, self.kept = self.kept, []
-        plan, first = self.plan, gradients[0]
-        if first is not None:
-            shape = list(self.inputs[0].shape)
-            if plan.slices:
-                first = first.reshape([sum(plan.slices), *shape[1:]])
-                first = transport.start_reduce_scatter(first, plan.group, 0, plan.slices).wait()
-            elif plan.group is not None and self.linear:
-                first = transport.start_all_reduce(first, plan.group, overwrite=True).wait()
-            gradients[0] = first.reshape(shape)
-        return gradients + [None] * (len(self.inputs) - len(gradients))
-
-    def hand_over_scaled(self, upstream: Tensor) -> Gradients:
-        for gradient in self.kept:
-            if gradient is not None and 0 not in gradient.shape:
-                if device_type(upstream) != "cpu":
-                    gradient.multiply_(upstream)  # reading the number would stall the device
-                elif float(upstream) != 1:
-                    gradient.scale_(float(upstream))
-        return self.hand_over()
-
-    def _tensors(self, arrays: Sequence[Array | None]) -> list[Tensor | None]:
-        return [None if array is None else self.backend.to_tensor(array) for array in arrays]
+    def scale_kept(self, factors: Tensor) -> Gradients:
+        kept, self.kept = self.kept, []
+        return self.handover.finish(kept, factors.reshape([-1]))
 
 
 class _Reduced(_Call):
@@ -177,7 +135,7 @@ class _Reduced(_Call):
     def forward(self, *inputs: Tensor | None) -> Tensor:
         early = any(self.wanted) and not self.recomputes
         self.run(inputs, self.factors[None] if early else None)
-        if not len(self.plan.tokens.rows):
+        if not self.opener.counted:
             return self.backend.to_tensor(self.backend.zeros((1,))).reshape([])
         with np.errstate(all="ignore"):
             return accurate_sum(self.backend.to_tensor(self.results[0] * self.factors), 0)
@@ -186,7 +144,7 @@ class _Reduced(_Call):
         if self.recomputes:
             scale = self.backend.from_tensor(upstream)
             return self.recompute(inputs, (self.factors * scale)[None])
-        return self.hand_over_scaled(upstream)
+        return self.scale_kept(upstream)
 
 
 class _PerToken(_Call):
@@ -208,14 +166,14 @@ class _PerToken(_Call):
         early = self.linear and self.mostly_first and (self.frozen_head or self.expectation)
         self.run(inputs, self.factors[None] if early else None)
         table = self.backend.zeros((self.count, self.outputs))
-        if len(self.plan.tokens.rows):
+        if self.opener.counted:
             with np.errstate(all="ignore"):
                 rows = self.results[: self.outputs] * self.factors
             self.backend.put(table, self.loop.rows, rows.T)
         return self.backend.to_tensor(table).t().contiguous()
 
     def backward(self, upstream: Tensor, *inputs: Tensor | None) -> Gradients:
-        if not len(self.plan.tokens.rows):
+        if not self.opener.counted:
             return self.recompute(inputs, self.backend.zeros((self.outputs, 0)))
         rows = self.backend.to_tensor(self.loop.rows)
         upstream = paddle.index_select(upstream, rows, 1)
@@ -224,12 +182,11 @@ class _PerToken(_Call):
             upstream = upstream[:-1]
         if self.kept and self.expectation:
             if not is_nonzero(upstream - upstream[0, 0]).any():
-                return self.hand_over_scaled(upstream[0, 0])
+                return self.scale_kept(upstream[0, 0])
             self.expectation.missed = True
         elif self.kept and upstream.shape[0] == 1:
             scale = paddle.scatter(paddle.zeros([self.count], upstream.dtype), rows, upstream[0])
-            self.kept[0] = self.kept[0] * scale.unsqueeze(1)
-            return self.hand_over()
+            return self.scale_kept(scale)
         with np.errstate(all="ignore"):
             scaled = self.backend.from_tensor(upstream.contiguous()) * self.factors
         return self.recompute(inputs, scaled)

@@ -51,15 +51,15 @@ def test_offsets_pass_32_bits(device):
     assert_close(backend.take(far, rows).double(), raw, 0)
 
     sums, peaks, pointer = backend.zeros((width,)), backend.zeros((3,)), device.pointer
-    arguments = pointer(sums), pointer(far), stride, None, 3, width, *launch.NARROW
-    launch.launch(device, matrix_kernels.add_column_sums, 1, *arguments)
-    arguments = pointer(far), stride, 3, width, pointer(peaks), *launch.NARROW
-    launch.launch(device, matrix_kernels.row_peaks, 1, *arguments)
+    arguments = pointer(sums), pointer(far), stride, None, 3, width
+    launch.launch(device, matrix_kernels.add_column_sums, 1, launch.NARROW, *arguments)
+    arguments = pointer(far), stride, 3, width, pointer(peaks)
+    launch.launch(device, matrix_kernels.row_peaks, 1, launch.NARROW, *arguments)
     assert_close(sums, raw.sum(0), 0)
     assert_close(peaks, raw.abs().amax(1), 0)
 
     projection = backend.projection(backend.zeros((2, width)), False, width)
-    logits = Logits(Product(far, projection), None, Transform())
+    logits = Logits(Product(far, projection, "bfloat16"), None, Transform())
     row = backend.statistics(logits, rows, None, Extras())
     assert_close(row.max + row.sum.log(), raw.logsumexp(1), TOLERANCE["float32"])
     backend.gradient(logits, rows, None, Coefficients(row.max, 1 / row.sum, row.sum * 0))

@@ -1,18 +1,19 @@
 """Heads whose logits no matmul can round differently, and their runs through the chunk loop."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
-from paddle_tp.head.core.loop import ChunkLoop, Shard
+from paddle_tp.head.core.loop import ChunkLoop, Shard, no_exchange
 from paddle_tp.head.core.objectives import ClassWeight, CrossEntropy
 from paddle_tp.head.core.sources import LinearSource
 from paddle_tp.kernels.cuda.backend import CudaBackend
 from paddle_tp.kernels.interface import Transform
 from support import reference
 
-# Of the largest expected entry, as in tests/cases.py.
+# Of the largest expected entry, as in tests/support/cases.py.
 TOLERANCE = {"float32": 2e-5, "float16": 2**-10, "bfloat16": 2**-7}
 
 
@@ -27,10 +28,17 @@ class Head:
     padding: int = 0  # entries of NaN
     transpose_y: bool = False
     transform: Transform = Transform()  # noqa: RUF009 - frozen
+    exchanging: bool = False  # as a shard does, between two row passes
+    float32_logits: bool = False
 
     @property
     def shard(self):
-        return Shard(0, self.weight.shape[1], self.weight.shape[1])
+        width = self.weight.shape[1]
+        return Shard(0, width, width, partial(no_exchange) if self.exchanging else no_exchange)
+
+    def backend(self, device):
+        backend = CudaBackend(device, self.dtype)
+        return backend.with_float32_logits() if self.float32_logits else backend
 
     def source(self, backend):
         def place(array, dtype):
@@ -42,27 +50,33 @@ class Head:
             place(weight.T if self.transpose_y else weight, self.weight_dtype or self.dtype),
             None if self.bias is None else backend.upload(padded(self.bias, self.padding, np.nan)),
         )
-        width = self.shard.width
-        return LinearSource(backend, inputs, [True] * 3, self.transpose_y, width, self.transform)
+        layout = self.transpose_y, self.shard.width
+        return LinearSource(backend, inputs, [True] * 3, *layout, self.transform, len(self.hidden))
 
     def dense(self):
         """Float64 leaves, and the scores of the logits as the head's dtype stores them."""
         leaves = [reference.leaf(x) for x in (self.hidden, self.weight, self.bias)]
         raw = leaves[0] @ leaves[1]
-        z = raw + (raw.to(getattr(torch, self.dtype)).double() - raw).detach()
+        stored = torch.float32 if self.float32_logits else getattr(torch, self.dtype)
+        z = raw + (raw.to(stored).double() - raw).detach()
         z = z if self.bias is None else z + leaves[2]
         cap = self.transform.softcap
-        return leaves, (
-            z if cap is None else cap * torch.tanh(z / cap)
-        ) / self.transform.temperature
+        z = z if cap is None else torch.where(z == -np.inf, z, cap * torch.tanh(z / cap))
+        return leaves, z / self.transform.temperature
 
     def gradients(self, source, leaves):
         """(actual, expected) for hidden, the weight as [H, V], and the bias if there is one."""
-        actual = [x.cpu().numpy() for x in source.gradients if x is not None]
+        actual = [x.cpu().numpy() for x in finished(source)]
         expected = [reference.gradient(x) for x in leaves if x is not None]
         actual[1] = actual[1].T if self.transpose_y else actual[1]
         expected[1:] = [padded(x, self.padding, 0) for x in expected[1:]]
         return list(zip(actual, expected, strict=True))
+
+
+def finished(source):
+    """The gradients that were wanted, in float32."""
+    *matrices, bias = source.gradients
+    return [x.scaled(None, "float32") for x in matrices] + ([] if bias is None else [bias])
 
 
 def padded(array, size, fill):
@@ -96,7 +110,7 @@ def run(backend, source, objective, upstream, chunk_size=3):
 
 def cross_entropy(device, head, upstream, chunk_size=3, by_class=None, smoothing=0.0, z_loss=0.0):
     """Checks the losses, and returns `head.gradients`."""
-    backend, weights = CudaBackend(device, head.dtype), None
+    backend, weights = head.backend(device), None
     if by_class is not None:
         parts = backend.upload(by_class), backend.upload(by_class[head.labels])
         weights = ClassWeight(*parts, float(by_class.sum()))

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ def interpreting():
             low, high = addresses.min(), addresses.max()
             assert any(a <= low and high <= b for a, b in extents), "access out of bounds"
 
-    def enqueue(stream, kernel, programs, arguments):
+    def enqueue(stream, kernel, programs, warps, arguments):
         extents.clear()
         with np.errstate(all="ignore"):
             _interpreted(kernel.fn)[(programs,)](*convert(arguments))
@@ -70,6 +71,8 @@ def interpreting():
         options = dataclasses.replace(builder.options, sanitize_overflow=False)
         patch.setattr(builder, "options", options)
         patch.setattr(JITFunction, "__call__", call)
+        # Triton 3.6 calls int() on an array of one number, which NumPy 2.4 refuses.
+        stack.enter_context(mock.patch.object(tl.tensor, "__index__", _index))
         patch.setattr(Builder, "create_masked_load", load)
         patch.setattr(Builder, "create_masked_store", store)
         patch.setattr(Builder, "cast_impl", _cast)
@@ -80,6 +83,10 @@ def interpreting():
 @functools.cache
 def _interpreted(function):
     return interpreter.InterpretedFunction(function)
+
+
+def _index(tensor):
+    return int(tensor.handle.data.item())
 
 
 def _cast(self, source, kind, stock=Builder.cast_impl):

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import triton
 from torch_device import TorchDevice
 
 
@@ -28,8 +29,12 @@ class HostDevice(TorchDevice):
         return super().matmul(a.double(), b.double(), transpose_b).to(a.dtype)
 
     def accumulate(self, total, a, b):
-        assert a.dtype == b.dtype and all(x.is_contiguous() for x in (total, a, b))
-        total += (a.double().T @ b.double()).float()
+        assert a.dtype == b.dtype and a.is_contiguous() and b.is_contiguous()
+        product = (a.double().T @ b.double()).float()
+        if total is None:
+            return product
+        assert total.is_contiguous() and total.dtype == torch.float32
+        return total.add_(product)
 
 
 def pytest_addoption(parser):
@@ -45,7 +50,8 @@ def pytest_configure(config):
 
 def pytest_report_header(config):
     on_gpu = config.getoption("gpu")
-    return f"kernels run on: {torch.cuda.get_device_name() if on_gpu else 'the interpreter'}"
+    where = torch.cuda.get_device_name() if on_gpu else "the interpreter"
+    return f"Triton {triton.__version__}, kernels run on: {where}"
 
 
 @pytest.fixture

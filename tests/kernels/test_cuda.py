@@ -28,6 +28,8 @@ from support.cases import (
 )
 
 pytest.importorskip("triton")
+import triton
+
 from paddle_tp.kernels.cuda import launch, paddle_backend
 from support.gpu import (
     REAL_STREAM,
@@ -162,18 +164,21 @@ def test_an_exchange_is_in_flight_during_the_previous_chunks_matmuls(backend, gr
 
 def test_each_launch_takes_paddles_current_device_and_stream(backend, monkeypatch):
     enqueue, seen, current = launch.enqueue, [], SimpleNamespace(cuda_stream=111)
-    streams = SimpleNamespace(current_stream=lambda: SimpleNamespace(stream_base=current))
+    streams = SimpleNamespace(
+        current_stream=lambda: SimpleNamespace(stream_base=current),
+        cuda=SimpleNamespace(get_device_capability=lambda index: (8, index)),
+    )
     monkeypatch.setattr(PaddleDevice, "stream", REAL_STREAM)
     monkeypatch.setattr(paddle_backend.paddle, "device", streams)
     monkeypatch.setattr(paddle_backend.paddle, "get_device", lambda: "gpu:3")
     monkeypatch.setattr(paddle_backend.PaddleCudaBackend, "from_tensor", lambda self, x: x)
     monkeypatch.setattr(launch, "enqueue", lambda *a: seen.append(a[0]) or enqueue(*a))
     loss = run(random_head(backend=backend, reduction="none"), None)[0]
-    assert set(seen) == {(3, 111)}
+    assert set(seen) == {(3, 111, (8, 3))}
     seen.clear()
     current.cuda_stream = 222
     loss.sum().backward()
-    assert set(seen) == {(3, 222)}
+    assert set(seen) == {(3, 222, (8, 3))}
 
 
 def test_a_tensor_on_another_device_is_refused(backend, monkeypatch):
@@ -196,11 +201,11 @@ def test_a_gpu_picks_it_after_one_trial_that_draws_no_random_number(gpu, monkeyp
 
 
 def overwriting(x, dout, dweight, *rest):
-    return fused_linear_param_grad_add(x, dout, dweight.zero_(), *rest)
+    return fused_linear_param_grad_add(x, dout, None if dweight is None else dweight.zero_(), *rest)
 
 
 def copying(x, dout, dweight, *rest):
-    return fused_linear_param_grad_add(x, dout, dweight.clone(), *rest)
+    return fused_linear_param_grad_add(x, dout, None if dweight is None else dweight.clone(), *rest)
 
 
 @pytest.mark.parametrize(
@@ -211,8 +216,9 @@ def copying(x, dout, dweight, *rest):
         (launch, "enqueue", lambda *_: None, "maximum differs .* by nan"),
         (sys.modules, paddle_backend.__name__, None, r"could not start \(ModuleNotFoundError"),
         (paddle.device.cuda, "get_device_capability", lambda: (7, 5), "capability 8.0 or more"),
+        (triton, "__version__", "3.3.1", "Triton 3.6 or later, and found 3.3.1"),
     ],
-    ids=["wrong sum", "not in place", "no launch", "no Triton", "old GPU"],
+    ids=["wrong sum", "not in place", "no launch", "no Triton", "old GPU", "old Triton"],
 )
 def test_a_failed_trial_falls_back_with_a_warning_unless_it_was_named(
     gpu, monkeypatch, owner, name, fault, reason

@@ -10,6 +10,7 @@ import pytest
 
 pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("triton")]  # one worker compiles
 
 
 def python(*arguments):
@@ -36,6 +37,9 @@ def test_every_kernel_compiles(launches, target):
     assert {launch["kernel"] for launch in launches if launch["target"] == target} == {
         "softmax_kernels.statistics",
         "softmax_kernels.gradient",
+        "softmax_kernels.statistics_and_gradient",
+        "pick_kernels.hide",
+        "pick_kernels.fill",
         "divergence_kernels.divergence",
         "divergence_kernels.gradient",
         "matrix_kernels.copy",
@@ -50,6 +54,10 @@ def test_launches_go_to_the_given_device_and_stream(launches):
         (1, "sm_80", 0x5EED),
         (2, "sm_90", 0x5EED),
     }
+
+
+def test_a_torch_without_cuda_does_not_get_in_the_way(launches):
+    assert "beside torch" in {launch["stage"] for launch in launches}
 
 
 def test_other_tokens_chunks_and_sizes_compile_nothing_new(launches):

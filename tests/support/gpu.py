@@ -9,6 +9,7 @@ import paddle
 import torch
 
 from paddle_tp._paddle.modes import dtype_name
+from paddle_tp._paddle.tensors import sum_dtype
 from paddle_tp.kernels import select
 from paddle_tp.kernels.cuda import availability, paddle_backend
 from support import cases, reference
@@ -27,30 +28,71 @@ PaddleDevice = paddle_backend.PaddleDevice
 REAL_STREAM = PaddleDevice.stream
 
 
+# What the GPU kernels of matmul and fused_linear_param_grad_add register, less complex and 8-bit.
+REGISTERED = ("float32", "float64", "float16", "bfloat16")
+
+
+def operands(x, y):
+    """Paddle would copy a strided operand first. The back end promises not to need that."""
+    assert dtype_name(x) == dtype_name(y) and dtype_name(x) in REGISTERED
+    assert x.ndim == y.ndim == 2 and x.is_contiguous() and y.is_contiguous()
+    assert 0 not in x.shape + y.shape
+    return numbers(x).astype(float), numbers(y).astype(float)
+
+
 def matmul(x, y, transpose_y=False):
-    assert x.dtype == y.dtype and x.is_contiguous() and y.is_contiguous()
-    product = numbers(x).astype(float) @ (numbers(y).T if transpose_y else numbers(y))
-    dtype = dtype_name(x)
-    return tensor(rounded(product, dtype), dtype)
+    """paddle/phi/kernels/gpu/matmul_kernel.cu: the result has the operands' dtype."""
+    (a, b), dtype = operands(x, y), dtype_name(x)
+    return tensor(rounded(a @ (b.T if transpose_y else b), dtype), dtype)
 
 
 def fused_linear_param_grad_add(x, dout, dweight, dbias, multi_precision, has_bias):
-    assert x.dtype == dout.dtype and x.shape[0] == dout.shape[0]
-    assert dweight.dtype == paddle.float32 and list(dweight.shape) == [x.shape[1], dout.shape[1]]
-    assert all(t.is_contiguous() for t in (x, dout, dweight))
-    assert (dbias, multi_precision, has_bias) == (None, True, False)
-    dweight.add_(tensor(numbers(x).T.astype(float) @ numbers(dout)))
-    return dweight.detach(), None
+    """paddle/phi/kernels/fusion/gpu/fused_linear_param_grad_add_kernel.cu, with the checks of
+    FusedLinearParamGradAddInferMeta in paddle/phi/infermeta/multiary.cc. The bias is left out.
+    """
+    assert (dbias, has_bias) == (None, False)
+    a, b = operands(x, dout)
+    dtype = sum_dtype(dtype_name(x)) if multi_precision else dtype_name(x)
+    product = tensor(a.T @ b, dtype)
+    if dweight is None:
+        return product, None
+    assert dtype_name(dweight) == dtype and dweight.shape == product.shape
+    assert dweight.is_contiguous()
+    return dweight.add_(product).detach(), None
 
 
 def poisoned(shape, dtype):
+    """New memory holds anything."""
     return paddle.full(shape, np.nan, "float32").astype(dtype)
+
+
+class Pinned:
+    """A tensor on `CUDAPinnedPlace`, which no kernel may read.
+
+    `cuda` follows python/paddle/base/dygraph/tensor_patch_methods.py, and `tensor_method__copy_to`
+    in paddle/fluid/pybind/eager_method.cc, which holds the source until the copy has run.
+    """
+
+    def __init__(self, values):
+        assert isinstance(values, np.ndarray) and values.size
+        self.copy = paddle.to_tensor(values)
+
+    def cuda(self, *, blocking):
+        assert not blocking
+        return self.copy
 
 
 class PaddleWithGpu:
     """The `paddle` that the adapter sees."""
 
     matmul, empty = staticmethod(matmul), staticmethod(poisoned)
+
+    class CUDAPinnedPlace:
+        pass
+
+    def to_tensor(self, values, place):
+        assert isinstance(place, self.CUDAPinnedPlace)
+        return Pinned(values)
 
     def __getattr__(self, name):
         return getattr(paddle, name)
@@ -64,7 +106,7 @@ def pretended_gpu(monkeypatch):
     monkeypatch.setattr(
         paddle._C_ops, "fused_linear_param_grad_add", fused_linear_param_grad_add, raising=False
     )
-    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", lambda device=None: (9, 0))
     monkeypatch.setattr(availability, "is_current_nvidia_gpu", lambda device: True)
     monkeypatch.setattr(select, "NAMES", ("cuda", "portable"))
     try_out = availability._try_out

@@ -7,7 +7,7 @@ turns the logits into their own gradient, in place, and the source carries that 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -55,6 +55,14 @@ class Differentiable(Objective, Protocol):
         """The logits' gradient, where `upstream[i]` is that of `results[i]`."""
 
 
+@runtime_checkable
+class OnePassObjective(Protocol):
+    def score_with_gradient(
+        self, logits: Any, span: slice, upstream: Array
+    ) -> tuple[Array, Array] | None:
+        """`score`'s results and `gradient` from one pass; or None, with the logits intact."""
+
+
 @dataclass(frozen=True)
 class ChunkLoop:
     backend: Backend
@@ -75,21 +83,26 @@ class ChunkLoop:
     ) -> Array:
         """As `evaluate`, when the results' gradient is known already. Up to three matmuls."""
         results = self.backend.zeros((objective.size, self.rows.shape[0]))
+        one_pass = objective if isinstance(objective, OnePassObjective) else None
         ready: list[tuple[Array, Array]] = []  # a chunk that awaits its gradient matmuls
         with np.errstate(all="ignore"):
             for span in self._spans():
-                logits = source.logits(self.rows[span])
-                pending = objective.score(logits, span)
-                if ready:  # the previous chunk's matmuls hide this one's exchange
-                    source.backpropagate(*ready.pop())
-                results[:, span] = scored = pending.wait()
-                if logits is not None:
-                    rows = self.rows[span]
-                    ready.append(
-                        (rows, objective.gradient(logits, span, scored, upstream[:, span]))
-                    )
-                del logits
-                if ready and not self.backend.overlaps:
+                rows, scale = self.rows[span], upstream[:, span]
+                logits = source.logits(rows)
+                both = one_pass and one_pass.score_with_gradient(logits, span, scale)
+                if both:
+                    results[:, span] = both[0]
+                    ready.append((rows, both[1]))
+                else:
+                    pending = objective.score(logits, span)
+                    if ready:  # the previous chunk's matmuls hide this one's exchange
+                        source.backpropagate(*ready.pop())
+                    results[:, span] = scored = pending.wait()
+                    if logits is not None:
+                        ready.append((rows, objective.gradient(logits, span, scored, scale)))
+                hold = self.backend.overlaps and not both
+                del logits, both
+                if ready and not hold:
                     source.backpropagate(*ready.pop())
             if ready:
                 source.backpropagate(*ready.pop())

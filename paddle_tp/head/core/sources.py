@@ -11,7 +11,7 @@ class LinearSource:
     """logits = hidden @ weight + bias, over this rank's first `width` vocabulary entries.
 
     `gradients` collects those of (hidden, weight, bias) that are `wanted`. Hidden's is only this
-    rank's share.
+    rank's share. `counted` is the number of tokens that the loop will ask for, if it is known.
     """
 
     def __init__(
@@ -22,6 +22,7 @@ class LinearSource:
         transpose_y: bool,
         width: int,
         transform: Transform,
+        counted: int | None = None,
     ) -> None:
         self.backend, self.transform = backend, transform
         self.hidden, weight, bias = inputs
@@ -34,7 +35,7 @@ class LinearSource:
             )
         )
         learns = self.projection is not None and any(self.shapes)
-        self.accumulator = backend.accumulator(self.projection, self.shapes) if learns else None
+        self.accumulator = backend.accumulator(self.projection, self.shapes, counted) if learns else None
 
     @cached_property
     def gradients(self) -> Sequence[Array | None]:

@@ -45,6 +45,10 @@ def _try_out(dtype: str, gpu: str) -> str | None:
         major, minor = paddle.device.cuda.get_device_capability()
         if major < 8:
             return f"it needs compute capability 8.0 or more, and {gpu} has {major}.{minor}"
+        import triton
+
+        if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+            return f"it needs Triton 3.6 or later, and found {triton.__version__}"
         backend = open_backend(dtype)
         backend.from_tensor(paddle.zeros([1]))  # which must know this build's name for the GPU
         return probe.difference(backend, dtype)

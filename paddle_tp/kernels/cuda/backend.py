@@ -1,9 +1,11 @@
 """The CUDA back end, on any framework's `Device`. Nothing in a chunk waits for the GPU."""
 
+import copy
+
 import numpy as np
 
-from paddle_tp.kernels.accumulator import MatmulAccumulator
 from paddle_tp.kernels.cuda import matrices
+from paddle_tp.kernels.cuda.accumulator import CudaAccumulator
 from paddle_tp.kernels.cuda.device import Device
 from paddle_tp.kernels.cuda.matrices import Scaled
 from paddle_tp.kernels.cuda.projection import CudaProjection
@@ -19,19 +21,22 @@ class CudaBackend(RowPasses):
 
     name = "cuda"
     overlaps = True
+    float32_logits = False
 
     def __init__(self, device: Device, dtype: str) -> None:
         super().__init__(device)
         self.xp, self.dtype = device.xp, dtype
 
     def chunk_tokens(self, width: int) -> int:
-        tokens = CHUNK_BYTES // (2 * width * (4 if self.dtype == "float32" else 2))
+        # float32 logits of half-precision inputs come with two half-precision gradients.
+        wide = self.dtype == "float32" or self.float32_logits
+        tokens = CHUNK_BYTES // (2 * width * (4 if wide else 2))
         return min(max(tokens // 128 * 128, 128), 8192)
 
     def with_float32_logits(self) -> "CudaBackend":
-        if self.dtype != "float32":
-            raise NotImplementedError("float32_logits needs backend='portable' on a GPU.")
-        return self
+        backend = copy.copy(self)
+        backend.float32_logits = True
+        return backend
 
     def upload(self, values: np.ndarray) -> Array:
         dtype = np.int64 if values.dtype.kind == "i" else np.float32
@@ -53,12 +58,7 @@ class CudaBackend(RowPasses):
         matrices.copy(self.device, source, matrix, to_rows=rows)
 
     def projection(self, weight: Array, transpose_y: bool, width: int) -> CudaProjection:
-        return CudaProjection(self.device, weight, transpose_y, width)
+        return CudaProjection(self.device, weight, transpose_y, width, self.float32_logits)
 
-    def accumulator(
-        self, projection: "CudaProjection", shapes: GradientShapes
-    ) -> MatmulAccumulator:
-        return MatmulAccumulator(self, projection, shapes)
-
-    def add_bias_gradient(self, total: Array, gradient: Scaled) -> None:
-        matrices.add_column_sums(self.device, total, gradient)
+    def accumulator(self, projection: CudaProjection, shapes: GradientShapes, counted: int | None = None) -> CudaAccumulator:
+        return CudaAccumulator(projection, shapes, counted, self.dtype)

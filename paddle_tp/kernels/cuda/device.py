@@ -11,6 +11,7 @@ from paddle_tp.kernels.interface import Array
 class Stream(NamedTuple):
     device: int
     handle: int  # a cudaStream_t
+    capability: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Pointer:
 
 
 class Device(Protocol):
-    """Everything here is queued on `stream()`, and only `upload` may wait for the GPU."""
+    """Everything here is queued on `stream()`, and nothing waits for the GPU."""
 
     xp: Any
 
@@ -37,8 +38,7 @@ class Device(Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
 
-    def zeros(self, shape: tuple[int, ...]) -> Array:
-        """In float32."""
+    def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Array: ...
 
     def upload(self, values: np.ndarray) -> Array: ...
 
@@ -47,5 +47,5 @@ class Device(Protocol):
     def matmul(self, a: Array, b: Array, transpose_b: bool) -> Array:
         """A new packed matrix, summed in float32 and rounded to the operands' one dtype."""
 
-    def accumulate(self, total: Array, a: Array, b: Array) -> None:
-        """total += a.T @ b in place, for packed matrices. `total` is float32."""
+    def accumulate(self, total: Array | None, a: Array, b: Array) -> Array:
+        """a.T @ b in float32, for packed matrices: added into `total`, or else a new matrix."""

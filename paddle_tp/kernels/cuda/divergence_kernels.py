@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from paddle_tp.kernels.cuda.tiles import own_rows, scores, weighted, write_gradient
+from paddle_tp.kernels.cuda.tiles import exp, own_rows, scores, weighted, write_gradient
 
 FORWARD, REVERSE, MIXTURE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _PER_ROW = ["count", "p_max", "p_log_sum", "q_max", "q_log_sum"]
@@ -22,7 +22,7 @@ def log_probs(head: tl.tuple, normaliser: tl.tuple, row: tl.tensor, column: tl.t
 def log_mixture(log_p: tl.tensor, log_q: tl.tensor, log_shares: tl.tuple) -> tl.tensor:
     a = log_p + log_shares[0]
     b = log_q + log_shares[1]
-    return tl.maximum(a, b) + tl.log(1 + tl.exp(-tl.abs(a - b)))
+    return tl.maximum(a, b) + tl.log(1 + exp(-tl.abs(a - b)))
 
 
 @triton.jit(do_not_specialize=_PER_ROW)
@@ -44,8 +44,8 @@ def divergence(
     row, live = own_rows(tl.program_id(0), count, ROWS)
     of_p = (tl.load(p_max + row), tl.load(p_log_sum + row))
     of_q = (tl.load(q_max + row), tl.load(q_log_sum + row))
-    teacher_term = tl.zeros((ROWS, 1), tl.float32)
-    student_term = tl.zeros((ROWS, 1), tl.float32)
+    teacher_term = tl.zeros((ROWS, BLOCK), tl.float32)
+    student_term = tl.zeros((ROWS, BLOCK), tl.float32)
     for start in range(0, student.width, BLOCK):
         column = start + tl.arange(0, BLOCK)[None, :]
         log_p = log_probs(student, of_p, row, column)[0]
@@ -57,11 +57,11 @@ def divergence(
         else:
             log_r = log_mixture(log_p, log_q, log_shares)
         if KIND != REVERSE:
-            teacher_term += tl.sum(weighted(tl.exp(log_q), log_q - log_r), 1, keep_dims=True)
+            teacher_term += weighted(exp(log_q), log_q - log_r)
         if KIND != FORWARD:
-            student_term += tl.sum(weighted(tl.exp(log_p), log_p - log_r), 1, keep_dims=True)
-    tl.store(out_teacher + row, teacher_term, live)
-    tl.store(out_student + row, student_term, live)
+            student_term += weighted(exp(log_p), log_p - log_r)
+    tl.store(out_teacher + row, tl.sum(teacher_term, 1, keep_dims=True), live)
+    tl.store(out_student + row, tl.sum(student_term, 1, keep_dims=True), live)
 
 
 @triton.jit
@@ -72,11 +72,11 @@ def gradient_entries(
     log_p, slope = log_probs(student, of_p, row, column)
     log_q = log_probs(terms[1], of_q, row, column)[0]
     if terms[2] == FORWARD:
-        g = tl.exp(log_p) - tl.exp(log_q)
+        g = exp(log_p) - exp(log_q)
     elif terms[2] == REVERSE:
-        g = weighted(tl.exp(log_p), log_p - log_q - mean)
+        g = weighted(exp(log_p), log_p - log_q - mean)
     else:
-        g = weighted(tl.exp(log_p), log_p - log_mixture(log_p, log_q, log_shares) - mean)
+        g = weighted(exp(log_p), log_p - log_mixture(log_p, log_q, log_shares) - mean)
     return g * scale * slope
 
 

@@ -1,59 +1,66 @@
-"""Starts a Triton kernel on a given device and stream.
+"""Starts a Triton kernel on the framework's device and stream, and picks its tile.
 
-`kernel[grid](...)` would take torch's current stream, or without torch the default one. Neither
-is Paddle's, so the kernel would race with the matmuls around it.
+Left alone, Triton takes torch's current stream, or without torch the default one. Neither is
+Paddle's, so the kernel would race with the matmuls around it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from paddle_tp.kernels.cuda.device import Device, Pointer, Stream
-from paddle_tp.kernels.cuda.driver import active_driver
+from paddle_tp.kernels.cuda.driver import launching_on
 from paddle_tp.kernels.interface import Array
 
-# Two passes over a row must round each score alike, so the compiler may not fuse on its own.
-OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
-# A program's tile, as (rows, columns). There are only two, so new shapes compile nothing new.
-WIDE, NARROW = (1, 4096), (16, 256)
+
+class Tile(NamedTuple):
+    """What one program holds at a time."""
+
+    rows: int
+    columns: int
+    warps: int = 8
 
 
-def tile_for(columns: int) -> tuple[int, int]:
-    return WIDE if columns > WIDE[1] // 2 else NARROW
+# There are only a few, so that new shapes compile nothing new.
+WIDE, NARROW = Tile(1, 4096), Tile(16, 256)
+# For a kernel that reads a row twice. 1,024 threads fill a multiprocessor's registers, so each
+# works on one row at a time, and the rows in flight fit an H100's L2 up to a width near 150,000.
+LONG = Tile(1, 16384, 32)
+
+
+def tile_for(columns: int) -> Tile:
+    return WIDE if columns > WIDE.columns // 2 else NARROW
 
 
 def blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def vector(
-    device: Device, array: Array | None, size: int, dtype: str = "float32"
+def packed(
+    device: Device, array: Array | None, *shape: int, dtype: str = "float32"
 ) -> Pointer | None:
-    """`size` packed numbers. Nothing on the GPU checks bounds or types, so this does."""
+    """A packed array of this shape. Nothing on the GPU checks bounds or types, so this does."""
     if array is None:
         return None
     pointer = device.pointer(array)
-    if tuple(array.shape) != (size,) or pointer.dtype != dtype:
+    if tuple(array.shape) != shape or pointer.dtype != dtype:
         raise ValueError(
-            f"A CUDA kernel needs {dtype} of shape [{size}], and got {pointer.dtype} of shape "
-            f"{list(array.shape)}."
+            f"A CUDA kernel needs {dtype} of shape {list(shape)}, and got {pointer.dtype} of "
+            f"shape {list(array.shape)}."
         )
-    return pointer if pointer.strides == (1,) else device.pointer(device.contiguous(array))
+    if pointer.strides == (*shape[1:], 1):
+        return pointer
+    return device.pointer(device.contiguous(array))
 
 
-def launch(device: Device, kernel: Any, programs: int, *arguments: Any) -> None:
-    """`arguments` are all of the kernel's, in order, its compile-time constants included."""
+def launch(device: Device, kernel: Any, programs: int, tile: Tile, *arguments: Any) -> None:
+    """`arguments` are the kernel's, in order, but for the last two: the tile's rows and columns."""
     if programs:
-        enqueue(device.stream(), kernel, programs, arguments)
+        enqueue(device.stream(), kernel, programs, tile.warps, (*arguments, *tile[:2]))
 
 
-def enqueue(stream: Stream, kernel: Any, programs: int, arguments: tuple[Any, ...]) -> None:
-    driver = active_driver()
-    previous = driver.get_current_device()
-    if previous != stream.device:  # Triton compiles for, and loads onto, the thread's device
-        driver.set_current_device(stream.device)
-    try:
-        grid = (programs, 1, 1)
-        compiled = kernel.run(*arguments, grid=grid, warmup=True, **OPTIONS)
-        compiled[grid](*arguments, stream=stream.handle)
-    finally:
-        if previous != stream.device:
-            driver.set_current_device(previous)
+def enqueue(
+    stream: Stream, kernel: Any, programs: int, warps: int, arguments: tuple[Any, ...]
+) -> Any:
+    """Returns the compiled kernel."""
+    with launching_on(stream):
+        # Two passes over a row must round each score alike, so the compiler may not fuse.
+        return kernel[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=False)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from paddle_tp.kernels.cuda import matrix_kernels
 from paddle_tp.kernels.cuda.device import Device
-from paddle_tp.kernels.cuda.launch import NARROW, blocks, launch, vector
+from paddle_tp.kernels.cuda.launch import NARROW, Tile, blocks, launch, packed
 from paddle_tp.kernels.interface import Array
 
-_TALL = (32, 128)
+_TALL = Tile(32, 128)
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,12 @@ class Scaled:
 
     values: Array
     units: Array | None = None
+
+    def times(self, factors: Array | None) -> "Scaled":
+        """`factors` has one for each row, or one for all."""
+        if factors is None:
+            return self
+        return Scaled(self.values, factors if self.units is None else self.units * factors)
 
 
 def is_packed(device: Device, matrix: Array) -> bool:
@@ -30,22 +36,25 @@ def copy(
     from_rows: Array | None = None,
     to_rows: Array | None = None,
     keep: tuple[int, int] | None = None,
+    add: bool = False,
 ) -> Array:
     """target[to_rows] = source[from_rows], but with zeros outside the first `keep` entries.
 
-    Any strides and float dtypes will do, and the source may be the target. Returns the target.
+    With `add` it is +=. Any strides and float dtypes will do, and the source may be the target.
+    Returns the target.
     """
-    count, columns = (source.values if from_rows is None else target).shape
+    count, columns = (target if to_rows is None else source.values).shape
     origin, place = device.pointer(source.values), device.pointer(target)
     each = source.units is not None and source.units.shape[0] != 1
     launch(
         device,
         matrix_kernels.copy,
-        blocks(count, NARROW[0]) * blocks(columns, NARROW[1]),
-        *(origin, origin.strides, vector(device, from_rows, count, "int64")),
-        *(place, place.strides, vector(device, to_rows, count, "int64")),
-        *(vector(device, source.units, count if each else 1), int(each)),
-        *(*(keep or (count, columns)), count, columns, *NARROW),
+        blocks(count, NARROW.rows) * blocks(columns, NARROW.columns),
+        NARROW,
+        *(origin, origin.strides, packed(device, from_rows, count, dtype="int64")),
+        *(place, place.strides, packed(device, to_rows, count, dtype="int64")),
+        *(packed(device, source.units, count if each else 1), int(each), add),
+        *(*(keep or (count, columns)), count, columns),
     )
     return target
 
@@ -56,7 +65,8 @@ def add_column_sums(device: Device, total: Array, matrix: Scaled) -> None:
     launch(
         device,
         matrix_kernels.add_column_sums,
-        blocks(columns, _TALL[1]),
+        blocks(columns, _TALL.columns),
+        _TALL,
         *(device.pointer(total), device.pointer(matrix.values), columns),
-        *(vector(device, matrix.units, count), count, columns, *_TALL),
+        *(packed(device, matrix.units, count), count, columns),
     )

@@ -18,6 +18,7 @@ def copy(
     to_rows: tl.tensor,
     factors: tl.tensor,
     factor_stride: tl.tensor,
+    ADD: tl.constexpr,
     filled: tl.tensor,
     width: tl.tensor,
     count: tl.tensor,
@@ -25,7 +26,10 @@ def copy(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Of count x columns entries, filled x width are factors * source, and the rest are 0."""
+    """Of count x columns entries, filled x width are factors * source, and the rest are 0.
+
+    They replace the target's, or with ADD are added to them in float32.
+    """
     across = (columns + BLOCK - 1) // BLOCK
     row, live = own_rows(tl.program_id(0) // across, count, ROWS)
     column = (tl.program_id(0) % across).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -36,6 +40,8 @@ def copy(
     if factors is not None:
         values *= tl.load(factors + row * factor_stride)
     place = target + write * target_strides[0] + column * target_strides[1]
+    if ADD:
+        values += tl.load(place, column < columns, 0.0).to(tl.float32)
     tl.store(place, values.to(place.dtype.element_ty), live & (column < columns))
 
 
@@ -84,7 +90,13 @@ def row_peaks(
 
 
 @triton.jit
-def common_unit(peak: tl.tensor, out_unit: tl.tensor, out_inverse: tl.tensor) -> None:
+def common_unit(
+    peak: tl.tensor,
+    out_unit: tl.tensor,
+    out_inverse: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     # The lower limit keeps any float32 sum up to 2**47 finite when it is put into this unit.
     unit, inverse = power_of_two(tl.load(peak) * 2.0**-14, -80)
     tl.store(out_unit, unit)

@@ -18,7 +18,8 @@ class PaddleDevice:
     def stream(self) -> Stream:
         """Asked at each launch: backward may run under another `stream_guard` than forward."""
         index = int(paddle.get_device().removeprefix("gpu:"))
-        return Stream(index, paddle.device.current_stream().stream_base.cuda_stream)
+        handle = paddle.device.current_stream().stream_base.cuda_stream
+        return Stream(index, handle, paddle.device.cuda.get_device_capability(index))
 
     def pointer(self, array: Tensor) -> Pointer:
         return Pointer(array.data_ptr(), dtype_name(array), tuple(array.strides), array)
@@ -26,11 +27,14 @@ class PaddleDevice:
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return paddle.empty(shape, dtype)
 
-    def zeros(self, shape: tuple[int, ...]) -> Tensor:
-        return paddle.zeros(shape, "float32")
+    def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
+        return paddle.zeros(shape, dtype)
 
     def upload(self, values: np.ndarray) -> Tensor:
-        return paddle.to_tensor(values)
+        # `to_tensor` would wait for the GPU. Paddle keeps pinned memory until its copy has run.
+        if not values.size:
+            return paddle.empty(values.shape, values.dtype.name)
+        return paddle.to_tensor(values, place=paddle.CUDAPinnedPlace()).cuda(blocking=False)
 
     def contiguous(self, array: Tensor) -> Tensor:
         return array.contiguous()
@@ -38,10 +42,12 @@ class PaddleDevice:
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
         return paddle.matmul(a, b, transpose_y=transpose_b)
 
-    def accumulate(self, total: Tensor, a: Tensor, b: Tensor) -> None:
+    def accumulate(self, total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
         # The op is not declared in-place: its kernel makes the output share the input's memory.
-        if fused_linear_param_grad_add(a, b, total).data_ptr() != total.data_ptr():
+        result = fused_linear_param_grad_add(a, b, total)
+        if total is not None and result.data_ptr() != total.data_ptr():
             raise RuntimeError("This Paddle's fused_linear_param_grad_add does not add in place.")
+        return result
 
 
 class PaddleCudaBackend(CudaBackend):

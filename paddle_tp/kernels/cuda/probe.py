@@ -1,18 +1,23 @@
-"""A tiny head through every kernel and matmul of a back end, held against the portable one."""
+"""A tiny head through a back end's row passes and matmuls, held against the portable one."""
+
+from typing import Any
 
 import numpy as np
 import paddle
 
-from paddle_tp._paddle.modes import device_type, without_amp
+from paddle_tp._paddle.modes import device_type, is_tensor, without_amp
 from paddle_tp._paddle.tensors import to_host
 from paddle_tp.kernels.interface import (
     Array,
-    Backend,
     Coefficients,
     Distribution,
     Divergence,
     Extras,
+    GradientShapes,
     Logits,
+    OnePassBackend,
+    SoftmaxTerms,
+    Statistics,
     Transform,
 )
 from paddle_tp.kernels.portable import PortableBackend
@@ -24,8 +29,8 @@ _CASES = (("cross entropy", False, 4144), ("distillation", True, 48))
 _TOLERANCE = {"float32": 2**-8, "float16": 2**-8, "bfloat16": 2**-6}
 
 
-def difference(backend: Backend, dtype: str) -> str | None:
-    """What `backend`, whose arrays are Paddle's, gets wrong for inputs of `dtype`, or None."""
+def difference(backend: Any, dtype: str) -> str | None:
+    """What the CUDA `backend` gets wrong for inputs of `dtype`, or None."""
     with paddle.no_grad(), without_amp():
         expected = _results(PortableBackend("float32", device_type()), "float32")
         actual = _results(backend, dtype)
@@ -36,7 +41,7 @@ def difference(backend: Backend, dtype: str) -> str | None:
     return None
 
 
-def _results(backend: Backend, dtype: str) -> dict[str, np.ndarray]:
+def _results(backend: Any, dtype: str) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(0)  # not Paddle's generator, whose state is the user's
 
     def exact(*shape: int) -> Array:
@@ -57,22 +62,32 @@ def _results(backend: Backend, dtype: str) -> dict[str, np.ndarray]:
         columns, bias = width + _PADDING, backend.upload(rng.normal(size=width))
         shape = (columns, _HIDDEN) if transpose_y else (_HIDDEN, columns)
         projection = backend.projection(exact(*shape), transpose_y, width)
-        logits = Logits(projection.logits(x), bias, Transform())
-        if loss == "cross entropy":
-            row = backend.statistics(logits, labels, None, Extras())
-            results |= {"maximum": row.max, "normaliser": row.sum, "label's score": row.label}
-            terms = Coefficients(row.max, scale / row.sum, -scale)
-            gradient = backend.gradient(logits, labels, None, terms)
-        else:
-            other = Logits(projection.logits(exact(_TOKENS, _HIDDEN)), None, Transform(3.0, 0.5))
-            pair = distribution(logits), distribution(other), Divergence(0.25)
-            results["divergence"] = term = backend.divergence(*pair)[1]
-            gradient = backend.divergence_gradient(*pair, term, scale)
-        dx, dw, db = map(backend.zeros, (tuple(hidden.shape), shape, (columns,)))
-        backend.put(dx, rows, projection.input_gradient(gradient))
-        for _ in range(2):  # the second must add to the first
-            projection.add_weight_gradient(dw, gradient, x)
-            backend.add_bias_gradient(db, gradient)
-        gradients = {"hidden": dx, "weight": dw, "bias": db}
-        results |= {f"{name} gradient of {loss}": value for name, value in gradients.items()}
+        shapes = GradientShapes(tuple(hidden.shape), shape, (columns,))
+        accumulator = backend.accumulator(projection, shapes)
+        for one_pass in (False, isinstance(backend, OnePassBackend)):  # the second adds to dW
+            logits = Logits(projection.logits(x), bias, Transform())
+            if loss == "distillation":
+                raw = projection.logits(exact(_TOKENS, _HIDDEN))
+                other = Logits(raw, None, Transform(3.0, 0.5))
+                pair = distribution(logits), distribution(other), Divergence(0.25)
+                results["divergence"] = term = backend.divergence(*pair)[1]
+                gradient = backend.divergence_gradient(*pair, term, scale)
+            else:
+                row, gradient = _cross_entropy(backend, logits, labels, scale, one_pass)
+                results |= {"maximum": row.max, "normaliser": row.sum, "label's score": row.label}
+            accumulator.add(rows, x, gradient)
+        for name, value in accumulator.finish()._asdict().items():
+            finished = value if is_tensor(value) else value.scaled(None, "float32")
+            results[f"{name} gradient of {loss}"] = finished
     return {name: to_host(value, "float64") for name, value in results.items()}
+
+
+def _cross_entropy(
+    backend: Any, logits: Logits, labels: Array, scale: Array, one_pass: bool
+) -> tuple[Statistics, Array]:
+    if one_pass:
+        terms = SoftmaxTerms(scale, None, -scale, None)
+        return backend.statistics_and_gradient(logits, labels, None, Extras(), terms)
+    row = backend.statistics(logits, labels, None, Extras())
+    coefficients = Coefficients(row.max, scale / row.sum, -scale)
+    return row, backend.gradient(logits, labels, None, coefficients)

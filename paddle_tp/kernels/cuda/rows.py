@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from paddle_tp.kernels.cuda import divergence_kernels, softmax_kernels
+from paddle_tp.kernels.cuda import divergence_kernels, picks, softmax_kernels
 from paddle_tp.kernels.cuda.device import Device
-from paddle_tp.kernels.cuda.launch import blocks, launch, tile_for, vector
+from paddle_tp.kernels.cuda.launch import LONG, Tile, blocks, launch, packed, tile_for
 from paddle_tp.kernels.cuda.matrices import Scaled
 from paddle_tp.kernels.cuda.projection import Product
 from paddle_tp.kernels.cuda.tiles import Head, Target
@@ -16,12 +16,15 @@ from paddle_tp.kernels.interface import (
     Divergence,
     Extras,
     Logits,
+    SoftmaxTerms,
     Statistics,
 )
 
 
 class RowPasses:
     """Raw logits are a projection's `Product`, or a plain array of logits that existed already."""
+
+    long_tile = LONG
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -30,38 +33,62 @@ class RowPasses:
         self, logits: Logits, labels: Array, class_weight: Array | None, extras: Extras
     ) -> Statistics:
         head, count = self._head(logits)
-        wanted = (True, True, True, extras.total, extras.moment, extras.argmax)
-        fields: list[Array] = [
-            self.device.empty((count,), "float32") if on else None for on in wanted
-        ]
-        self._launch(
-            softmax_kernels.statistics,
-            count,
-            head,
-            count,
-            vector(self.device, labels, count, "int64"),
-            vector(self.device, class_weight if extras.total else None, head.width),
-            *(vector(self.device, field, count) for field in fields),
-        )
-        return Statistics(*fields)
+        result, out = self._outputs(count, extras)
+        if logits.picks is not None:
+            scores, raw = picks.hide(self.device, head, logits.picks)
+        labelled = self._labelled(head, count, labels, class_weight if extras.total else None)
+        self._launch(softmax_kernels.statistics, count, head, *labelled, out)
+        if logits.picks is None:
+            return result
+        # A gradient pass may follow, which needs the picked logits for the softcap's slope.
+        picks.fill(self.device, Target(head.raw, head.stride), head.width, logits.picks, raw)
+        return result._replace(picked=scores)
 
     def gradient(
         self, logits: Logits, labels: Array, class_weight: Array | None, terms: Coefficients
     ) -> Scaled:
         head, count = self._head(logits)
         result, target = self._target(logits, head, count)
+        if logits.picks is not None:
+            picked = picks.hide(self.device, head, logits.picks, terms.picked)[0]
+            if target.units is not None:
+                sizes = self.device.xp.sum(abs(picked), 1)
+                target = target._replace(reserved=packed(self.device, sizes, count))
         per_row = terms.max, terms.exp, terms.label, terms.total, terms.moment
         self._launch(
             softmax_kernels.gradient,
             count,
             head,
+            *self._labelled(head, count, labels, None if terms.total is None else class_weight),
             target,
-            count,
-            vector(self.device, labels, count, "int64"),
-            vector(self.device, None if terms.total is None else class_weight, head.width),
-            *(vector(self.device, term, count) for term in per_row),
+            *(packed(self.device, term, count) for term in per_row),
         )
+        if logits.picks is not None:
+            picks.fill(self.device, target, head.width, logits.picks, picked)
         return result
+
+    def statistics_and_gradient(
+        self,
+        logits: Logits,
+        labels: Array,
+        class_weight: Array | None,
+        extras: Extras,
+        terms: SoftmaxTerms,
+    ) -> tuple[Statistics, Scaled]:
+        head, count = self._head(logits)
+        row, out = self._outputs(count, extras)
+        gradient, target = self._target(logits, head, count)
+        # A long tile has no registers to spare for the extras.
+        plain = not (extras.total or extras.moment or extras.argmax)
+        self._launch(
+            softmax_kernels.statistics_and_gradient,
+            count,
+            head,
+            *self._labelled(head, count, labels, class_weight if extras.total else None),
+            *(out, target, *(packed(self.device, term, count) for term in terms)),
+            tile=self.long_tile if plain and head.width >= 2 * LONG.columns else None,
+        )
+        return row, gradient
 
     def divergence(
         self, student: Distribution, teacher: Distribution, kind: Divergence
@@ -89,15 +116,32 @@ class RowPasses:
             head,
             *self._pair(student, teacher, kind),
             target,
-            vector(self.device, student_term, count),
-            vector(self.device, scale, count),
+            packed(self.device, student_term, count),
+            packed(self.device, scale, count),
             1.0 if kind.share == 1 else float(1 - kind.share),
         )
         return result
 
-    def _launch(self, kernel: Any, count: int, head: Head, *arguments: Any) -> None:
-        tile = tile_for(head.width)
-        launch(self.device, kernel, blocks(count, tile[0]), head, *arguments, *tile)
+    def _launch(
+        self, kernel: Any, count: int, head: Head, *arguments: Any, tile: Tile | None = None
+    ) -> None:
+        tile = tile or tile_for(head.width)
+        launch(self.device, kernel, blocks(count, tile.rows), tile, head, *arguments)
+
+    def _labelled(
+        self, head: Head, count: int, labels: Array, class_weight: Array | None
+    ) -> tuple[Any, ...]:
+        """The arguments that follow the head in all softmax kernels."""
+        columns = packed(self.device, labels, count, dtype="int64")
+        return count, columns, packed(self.device, class_weight, head.width)
+
+    def _outputs(self, count: int, extras: Extras) -> tuple[Statistics, softmax_kernels.Outputs]:
+        wanted = (True, True, True, extras.total, extras.moment, extras.argmax)
+        fields: list[Array] = [
+            self.device.empty((count,), "float32") if on else None for on in wanted
+        ]
+        pointers = (packed(self.device, field, count) for field in fields)
+        return Statistics(*fields), softmax_kernels.Outputs(*pointers)
 
     def _head(self, logits: Logits) -> tuple[Head, int]:
         """With the number of rows."""
@@ -109,24 +153,25 @@ class RowPasses:
         if columns > 1 and pointer.strides[1] != 1:
             raise ValueError(f"Each row of logits must be packed, got strides {pointer.strides}.")
         softcap, cooling = logits.transform.softcap, 1 / logits.transform.temperature
-        inward, outward = (None, cooling) if softcap is None else (1 / softcap, softcap * cooling)
-        bias = vector(self.device, logits.bias, width)
+        inward, outward = None, None if cooling == 1 else cooling
+        if softcap is not None:
+            inward, outward = 1 / softcap, softcap * cooling
+        bias = packed(self.device, logits.bias, width)
         head = Head(pointer, pointer.strides[0], width, columns, bias, inward, outward, cooling)
         return head, count
 
     def _target(self, logits: Logits, head: Head, count: int) -> tuple[Scaled, Target]:
-        """The gradient overwrites the logits, unless that would round it for no matmul's sake."""
+        """The gradient has the dtype of its matmuls, or else float32. It overwrites such logits."""
         device, raw = self.device, logits.raw
-        units = peak = None
+        values, dtype, units, peak = raw, "float32", None, None
         if isinstance(raw, Product):
-            values = raw.values
-            if head.raw.dtype == "float16":
+            values, dtype = raw.values, raw.dtype
+            if dtype == "float16":
                 units, peak = device.empty((count,), "float32"), raw.projection.weight_peak
-        else:
-            wide = head.raw.dtype == "float32"
-            values = raw if wide else device.empty((count, head.columns), "float32")
+        if head.raw.dtype != dtype:
+            values = device.empty((count, head.columns), dtype)
         place = device.pointer(values)
-        scaling = vector(device, units, count), vector(device, peak, 1)
+        scaling = packed(device, units, count), packed(device, peak, 1)
         return Scaled(values, units), Target(place, place.strides[0], *scaling)
 
     def _pair(
@@ -141,5 +186,5 @@ class RowPasses:
         else:
             name = divergence_kernels.MIXTURE
             log_shares = math.log1p(-kind.share), math.log(kind.share)
-        pointers = (vector(self.device, values, count) for values in per_row)
+        pointers = (packed(self.device, values, count) for values in per_row)
         return head, count, *pointers, log_shares, name.value

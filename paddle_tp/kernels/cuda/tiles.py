@@ -21,17 +21,18 @@ class Head(NamedTuple):
     columns: int  # `width`, and then padding that may be read but holds anything
     bias: Pointer | None
     inward: float | None  # 1 / softcap
-    outward: float
+    outward: float | None  # None for 1
     cooling: float  # 1 / temperature
 
 
 class Target(NamedTuple):
-    """Where a head's gradient goes. The last two are for float16 alone: see `scaling`."""
+    """Where a head's gradient goes. The last three are for float16 alone: see `scaling`."""
 
     out: Pointer
     stride: int
-    units: Pointer | None
-    weight_peak: Pointer | None
+    units: Pointer | None = None
+    weight_peak: Pointer | None = None
+    reserved: Pointer | None = None  # per row, the summed size of entries that are written later
 
 
 @triton.jit
@@ -39,6 +40,12 @@ def own_rows(program: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> tl.tup
     """The rows, and which exist. The others repeat the last, so only stores need a mask."""
     row = program.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     return tl.minimum(row, count - 1), row < count
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` spends three more instructions on results below 2**-126, which this makes 0."""
+    return tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit
@@ -59,7 +66,7 @@ def power_of_two(x: tl.tensor, LOWEST: tl.constexpr) -> tl.tuple:
 @triton.jit
 def tanh_and_slope(x: tl.tensor) -> tl.tuple:
     """The GPU's own tanh is good to 2**-11 only, which a softcap of 30 makes 0.015 of a logit."""
-    e = tl.exp(-2 * tl.abs(x))
+    e = exp(-2 * tl.abs(x))
     inverse = 1 / (1 + e)
     far = (1 - e) * inverse
     square = x * x  # near 0, where 1 - e cancels, the series is exact in float32
@@ -76,11 +83,16 @@ def scores(head: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
     z = raw.to(tl.float32)
     if head.bias is not None:
         z += tl.load(head.bias + column, column < head.width, 0.0)
-    slope = head.cooling
     if head.inward is not None:
-        z, capped_slope = tanh_and_slope(z * head.inward)
+        capped, capped_slope = tanh_and_slope(z * head.inward)
+        z = tl.where(z == float("-inf"), z, capped * head.outward)
         slope = capped_slope * head.cooling
-    return tl.where(column < head.width, z * head.outward, float("-inf")), slope
+    elif head.outward is not None:
+        z *= head.outward
+        slope = head.cooling
+    else:
+        slope = 1.0
+    return tl.where(column < head.width, z, float("-inf")), slope
 
 
 @triton.jit
@@ -96,15 +108,19 @@ def write_gradient(
     """Write `entries(terms, head, row, column)` over the width, and zeros over the padding."""
     lane = tl.arange(0, BLOCK)[None, :]
     if target.units is not None:
-        size = tl.zeros(row.shape, tl.float32)
+        sizes = tl.zeros((row.shape[0], BLOCK), tl.float32)
         for start in range(0, head.width, BLOCK):
             g = entries(terms, head, row, start + lane)
-            size += tl.sum(tl.where(start + lane < head.width, tl.abs(g), 0.0), 1, keep_dims=True)
+            sizes += tl.where(start + lane < head.width, tl.abs(g), 0.0)
+        size = tl.sum(sizes, 1, keep_dims=True)
+        if target.reserved is not None:
+            size += tl.load(target.reserved + row)
         bound = size * tl.maximum(tl.load(target.weight_peak), 1.0)
         unit, inverse = power_of_two(bound * 2.0**-14, -100)
         tl.store(target.units + row, unit, live)
+    last = (head.columns - 1) // BLOCK * BLOCK
     for start in range(0, head.columns, BLOCK):
-        column = start + lane
+        column = last - start + lane  # backwards: what a pass has read last is still in the cache
         gradient = tl.where(column < head.width, entries(terms, head, row, column), 0.0)
         if target.units is not None:
             gradient *= inverse
