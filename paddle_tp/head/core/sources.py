@@ -35,7 +35,9 @@ class LinearSource:
             )
         )
         learns = self.projection is not None and any(self.shapes)
-        self.accumulator = backend.accumulator(self.projection, self.shapes, counted) if learns else None
+        self.accumulator = (
+            backend.accumulator(self.projection, self.shapes, counted) if learns else None
+        )
 
     @cached_property
     def gradients(self) -> Sequence[Array | None]:

@@ -60,5 +60,7 @@ class CudaBackend(RowPasses):
     def projection(self, weight: Array, transpose_y: bool, width: int) -> CudaProjection:
         return CudaProjection(self.device, weight, transpose_y, width, self.float32_logits)
 
-    def accumulator(self, projection: CudaProjection, shapes: GradientShapes, counted: int | None = None) -> CudaAccumulator:
+    def accumulator(
+        self, projection: CudaProjection, shapes: GradientShapes, counted: int | None = None
+    ) -> CudaAccumulator:
         return CudaAccumulator(projection, shapes, counted, self.dtype)
