@@ -60,13 +60,24 @@ def expecting_equal_gradients() -> Iterator[Expectation]:
 
 def loss(plan: Plan, objective: Differentiable) -> tuple[Tensor, Array]:
     """The objective's first row, weighted and reduced; and all its rows, without gradients."""
+    call = loss_pass(plan, objective)
+    result = custom_gradient(
+        call.forward, call.backward, _inputs(plan), save_inputs=call.recomputes
+    )
+    if isinstance(call, _PerToken):
+        result = refuse_second_backward(result.reshape(plan.shape))
+    return result, call.results
+
+
+def loss_pass(plan: Plan, objective: Differentiable) -> "_Reduced | _PerToken":
+    """A loss's two halves, for a caller that puts them into autograd itself.
+
+    `forward(*inputs)` gives the loss, or [1, all tokens], and `backward(upstream, *inputs)` the
+    gradients.
+    """
     if plan.options.counting.reduction == "none":
-        each = _PerToken(plan, objective, 1, _expectation.get())
-        table = custom_gradient(each.forward, each.backward, _inputs(plan), save_inputs=True)
-        return refuse_second_backward(table.reshape(plan.shape)), each.results
-    call = _Reduced(plan, objective)
-    total = custom_gradient(call.forward, call.backward, _inputs(plan), save_inputs=call.recomputes)
-    return total, call.results
+        return _PerToken(plan, objective, 1, _expectation.get())
+    return _Reduced(plan, objective)
 
 
 def per_token(
@@ -148,6 +159,8 @@ class _Reduced(_Call):
 
 
 class _PerToken(_Call):
+    recomputes = True
+
     def __init__(
         self,
         plan: Plan,
@@ -177,9 +190,11 @@ class _PerToken(_Call):
             return self.recompute(inputs, self.backend.zeros((self.outputs, 0)))
         rows = self.backend.to_tensor(self.loop.rows)
         upstream = paddle.index_select(upstream, rows, 1)
-        # Results that nothing used arrive as zeros. Dropping them saves their terms.
-        while self.mostly_first and upstream.shape[0] > 1 and not is_nonzero(upstream[-1]).any():
-            upstream = upstream[:-1]
+        # Results that nothing used arrive as zeros. Dropping them saves their terms, which on a GPU
+        # is worth a wait only if it also saves the matmuls.
+        if self.mostly_first and self.outputs > 1 and (self.kept or self.backend.name != "cuda"):
+            used = np.flatnonzero(is_nonzero(upstream).any(1).numpy())
+            upstream = upstream[: int(used.max(initial=0)) + 1]
         if self.kept and self.expectation:
             if not is_nonzero(upstream - upstream[0, 0]).any():
                 return self.scale_kept(upstream[0, 0])

@@ -129,4 +129,4 @@ def _scale(gradient: Tensor, factors: Tensor | None) -> Tensor:
         return gradient.multiply_(factors.unsqueeze(1))
     if device_type(factors) != "cpu":
         return gradient.multiply_(factors)  # reading the number would stall the device
-    return gradient if float(factors) == 1 else gradient.scale_(float(factors))
+    return gradient if (factor := factors.item()) == 1 else gradient.scale_(factor)
