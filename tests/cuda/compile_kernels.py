@@ -18,6 +18,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import triton
+from absent import Absent
 from triton.backends.nvidia.driver import include_dirs
 
 from paddle_tp.head.core import objectives, picked, sources
@@ -149,7 +150,6 @@ def step(device, dtype, loss, width, columns, options, tokens=32, chunk=16, hidd
 
 def beside_torch(recorder):
     """With a torch that has no CUDA, and with a driver that someone else has installed."""
-    del sys.modules["torch"]
     importlib.import_module("torch")
     theirs = SimpleNamespace(get_current_device=lambda: 5, get_current_stream=lambda device: 6)
     recorder.stage = "beside torch"
@@ -162,7 +162,7 @@ def beside_torch(recorder):
 
 def main(folder):
     assert not {"paddle", "torch"} & set(sys.modules)
-    sys.modules["torch"] = None  # as if it were not installed
+    sys.meta_path.insert(0, absent := Absent("torch"))
     launch.enqueue = recorder = Recorder(load_libcuda(folder))
     for device in (Device(1), Device(2)):
         recorder.stage = "plain"
@@ -178,6 +178,7 @@ def main(folder):
         # The two targets share the compiler's front end, which is all that a divergence changes.
         for share in (1.0, 0.5) if device.index == 1 else (0.0,):
             step(device, "bfloat16", share, 8192, 8192, False)
+    sys.meta_path.remove(absent)
     beside_torch(recorder)
     assert "paddle" not in sys.modules
 

@@ -1,18 +1,12 @@
 """`--gpu` runs the checks on a GPU, and fails without one. The default is Triton's interpreter."""
 
-import importlib.abc
 import sys
 
 import pytest
 import torch
 import triton
+from absent import Absent
 from torch_device import TorchDevice
-
-
-class WithoutPaddle(importlib.abc.MetaPathFinder):
-    def find_spec(self, name, path, target=None):
-        if name == "paddle":
-            raise ModuleNotFoundError("These checks run without Paddle.", name=name)
 
 
 class HostDevice(TorchDevice):
@@ -43,7 +37,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     assert "paddle" not in sys.modules
-    sys.meta_path.insert(0, WithoutPaddle())
+    sys.meta_path.insert(0, Absent("paddle"))
     if config.getoption("gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("--gpu needs a GPU that torch can see.")
 
