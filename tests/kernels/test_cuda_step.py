@@ -77,7 +77,7 @@ def test_the_sum_of_dx_is_in_flight_during_the_last_dw_matmul(
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_scaled_gradients_add_up_in_main_grad_unrounded(backend, dtype):
-    case = random_head((6,), dtype=dtype, backend=backend, chunk_size=4)
+    case = random_head((6,), bias=None, dtype=dtype, backend=backend, chunk_size=4)
     loss, (_, wide, _) = run(case.but(weight_dtype="float32"), None)
     loss.backward()
     hidden, weight, bias = case.tensors(None)
