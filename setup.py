@@ -1,19 +1,19 @@
-"""Builds the CPU row kernel. Everything else is declared in pyproject.toml."""
+"""Builds the CPU kernel. Everything else is declared in pyproject.toml."""
+
+from glob import glob
 
 from setuptools import Extension, setup
 
-row_kernel = Extension(
-    "paddle_tp.kernels.cpu._rows",
-    sources=["paddle_tp/kernels/cpu/rows.c"],
-    depends=[
-        f"paddle_tp/kernels/cpu/{name}.h"
-        for name in ("columns", "passes", "products", "sampling", "vector")
-    ],
+kernel = Extension(
+    "paddle_tp.kernels.cpu._kernel",
+    sources=["paddle_tp/kernels/cpu/kernel.c"],
+    depends=sorted(glob("paddle_tp/kernels/cpu/*.h")),
     libraries=["m"],
-    # Two passes over a row must round each logit alike, so the compiler may not fuse on its own.
-    extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off"],
+    # Two passes over a logit must round it alike, so the compiler may not fuse on its own.
+    extra_compile_args=["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-pthread"],
+    extra_link_args=["-pthread"],
     # Without a compiler the install goes on, and the portable back end serves.
     optional=True,
 )
 
-setup(ext_modules=[row_kernel])
+setup(ext_modules=[kernel])

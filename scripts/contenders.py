@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from paddle_tp._tools.launch import Report
-from paddle_tp._tools.measure import Problem, Step, cpu_floor, measure
+from paddle_tp._tools.measure import Problem, Workload, cpu_floor, measure
 
 TEACHER_HIDDEN = 960  # SmolLM2-360M's
 RANKS = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
@@ -40,7 +40,7 @@ def ours(
     loss: Callable[..., Any] | None = None,
     trained: tuple[bool, bool] = (True, True),
     **options: Any,
-) -> Step:
+) -> Workload:
     import paddle_tp as tp
     from paddle_tp._tools.workloads import training_step
 
@@ -50,12 +50,12 @@ def ours(
     )
 
 
-def half_ignored(problem: Problem) -> Step:
+def half_ignored(problem: Problem) -> Workload:
     ignored = np.random.default_rng(1).permutation(len(problem.labels)) % 2 == 1
     return ours(replace(problem, labels=np.where(ignored, -100, problem.labels)))
 
 
-def no_grad(problem: Problem) -> Step:
+def no_grad(problem: Problem) -> Workload:
     import paddle
 
     import paddle_tp as tp
@@ -63,7 +63,7 @@ def no_grad(problem: Problem) -> Step:
     return replace(ours(problem, paddle.no_grad()(tp.linear_cross_entropy)), gradient_bytes=0)
 
 
-def all_options(problem: Problem) -> Step:
+def all_options(problem: Problem) -> Workload:
     import paddle
 
     import paddle_tp as tp
@@ -82,7 +82,7 @@ def all_options(problem: Problem) -> Step:
     return ours(problem, loss, shift=True, class_weight=class_weight, **options)  # type: ignore[arg-type]
 
 
-def log_probs(problem: Problem, trained_head: bool) -> Step:
+def log_probs(problem: Problem, trained_head: bool) -> Workload:
     import paddle_tp as tp
 
     def loss(*inputs: Any, **options: Any) -> Any:
@@ -98,7 +98,7 @@ def teacher_of(problem: Problem) -> Problem:
     return Problem.random(len(problem.hidden), TEACHER_HIDDEN, len(problem.weight), seed=1)
 
 
-def distillation(problem: Problem, divergence: str) -> Step:
+def distillation(problem: Problem, divergence: str) -> Workload:
     import paddle_tp as tp
     from paddle_tp._tools.workloads import upload
 
@@ -111,18 +111,18 @@ def distillation(problem: Problem, divergence: str) -> Step:
     return ours(problem, loss, divergence=divergence)
 
 
-def distillation_floor(problem: Problem) -> Step:
+def distillation_floor(problem: Problem) -> Workload:
     steps = cpu_floor(problem), cpu_floor(teacher_of(problem), gradients=False)
-    return Step(lambda: [step.run() for step in steps], 0)
+    return Workload(lambda: [step.run() for step in steps], 0)
 
 
-def paddle_unfused(problem: Problem) -> Step:
+def paddle_unfused(problem: Problem) -> Workload:
     from paddle_tp._tools.workloads import training_step, unfused
 
     return training_step(unfused, problem)
 
 
-def paddlenlp(problem: Problem) -> Step:
+def paddlenlp(problem: Problem) -> Workload:
     import paddle
     from paddlenlp.transformers.tensor_parallel_utils import fused_head_and_loss_fn
 
@@ -141,7 +141,7 @@ def paddlenlp(problem: Problem) -> Step:
     return training_step(loss, problem)
 
 
-def pytorch(problem: Problem, style: str) -> Step:
+def pytorch(problem: Problem, style: str) -> Workload:
     import torch
     import torch.nn.functional as F
 
@@ -163,10 +163,10 @@ def pytorch(problem: Problem, style: str) -> Step:
             x.grad = None
 
     run(None if style == "compiled" else 1)
-    return Step(run, problem.hidden.nbytes + problem.weight.nbytes)
+    return Workload(run, problem.hidden.nbytes + problem.weight.nbytes)
 
 
-CONTENDERS: dict[str, Callable[[Problem], Step]] = {
+CONTENDERS: dict[str, Callable[[Problem], Workload]] = {
     "floor": cpu_floor,
     "paddle_tp": ours,
     "paddle_tp, portable": partial(ours, backend="portable"),

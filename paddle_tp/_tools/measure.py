@@ -35,7 +35,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Step:
+class Workload:
     run: Callable[[], Any]  # it frees its gradients before it returns
     gradient_bytes: int
 
@@ -61,7 +61,7 @@ class HostMemory:
         return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
 
 
-def measure(step: Step, repeats: int, memory: HostMemory | None = None) -> dict[str, float]:
+def measure(step: Workload, repeats: int, memory: HostMemory | None = None) -> dict[str, float]:
     """The fastest of `repeats` runs, and their peak memory beyond inputs and gradients."""
     memory = memory or HostMemory()
     before, seconds = memory.start(), []
@@ -73,7 +73,7 @@ def measure(step: Step, repeats: int, memory: HostMemory | None = None) -> dict[
     return {"seconds": min(seconds), "extra_mib": extra / MIB}
 
 
-def cpu_floor(problem: Problem, dtype: str = "float32", gradients: bool = True) -> Step:
+def cpu_floor(problem: Problem, dtype: str = "float32", gradients: bool = True) -> Workload:
     """The bare matmuls through NumPy's BLAS, into arrays that exist and have been touched."""
     wide = np.float64 if dtype == "float64" else np.float32  # a CPU computes halves in float32
     x, weight = problem.hidden.astype(wide), problem.weight.astype(wide)
@@ -86,4 +86,4 @@ def cpu_floor(problem: Problem, dtype: str = "float32", gradients: bool = True) 
             np.matmul(logits, weight, out=of_x)
             np.matmul(logits.T, x, out=of_weight)
 
-    return Step(run, 0)
+    return Workload(run, 0)

@@ -11,7 +11,7 @@ import paddle_tp as tp
 from paddle_tp._paddle.modes import device_type, has_data
 from paddle_tp._paddle.tensors import cast
 from paddle_tp._tools.launch import Report
-from paddle_tp._tools.measure import HostMemory, Problem, Step, cpu_floor, measure
+from paddle_tp._tools.measure import HostMemory, Problem, Workload, cpu_floor, measure
 from paddle_tp.kernels.select import select_backend
 from paddle_tp.ops.matmul import linear, widen
 
@@ -34,7 +34,7 @@ class DeviceMemory(HostMemory):
 
 def training_step(
     loss: Loss, problem: Problem, dtype: str = "float32", trained: Sequence[bool] = (True, True)
-) -> Step:
+) -> Workload:
     """Forward, and backward if `trained` says so of the hidden states or the weight."""
     inputs = [upload(problem.hidden, dtype), upload(problem.weight, dtype)]
     labels = paddle.to_tensor(problem.labels)
@@ -53,7 +53,7 @@ def training_step(
 
     run(slice(1))  # loads libraries, which are no part of a step's memory
     sizes = (x.size * x.element_size() for x in inputs if not x.stop_gradient)
-    return Step(run, int(sum(sizes)))
+    return Workload(run, int(sum(sizes)))
 
 
 def saved_bytes(function: Callable[..., Any], *inputs: Tensor) -> int:
@@ -96,7 +96,7 @@ def job(settings: dict[str, Any], report: Report) -> None:
     report(measure(step, settings["repeats"], memory) | {"backend": backend, "device": device})
 
 
-def _device_floor(problem: Problem, dtype: str) -> Step:
+def _device_floor(problem: Problem, dtype: str) -> Workload:
     x, weight = upload(problem.hidden, dtype), upload(problem.weight, dtype)
 
     def run() -> None:
@@ -106,7 +106,7 @@ def _device_floor(problem: Problem, dtype: str) -> Step:
         _synchronize()
 
     run()
-    return Step(run, 0)
+    return Workload(run, 0)
 
 
 def _synchronize() -> None:

@@ -6,8 +6,8 @@ from typing import Protocol
 from paddle import Tensor
 
 from paddle_tp._paddle.modes import device_type, in_static_graph
-from paddle_tp.kernels.cpu import blas, rows
 from paddle_tp.kernels.cpu.backend import CpuBackend
+from paddle_tp.kernels.cpu.library import load_library
 from paddle_tp.kernels.cuda import availability as cuda
 from paddle_tp.kernels.interface import Array, Backend
 from paddle_tp.kernels.portable import PortableBackend
@@ -31,26 +31,17 @@ def obstacle(name: str, dtype: str, device: str) -> str | None:
         return "a static graph holds only Paddle's own ops"
     if name == "cuda":
         return cuda.mismatch(dtype, device) or cuda.failure(dtype)
-    if device != "cpu" or device_type() != "cpu":
-        return f"it needs tensors on a CPU that is the current device, not on {device_type()}"
-    if dtype == "float64":
-        return "it computes in float32, and the inputs are float64"
-    try:
-        rows.load_library()
-        blas.load_sgemm()
-    except (OSError, ImportError) as error:
-        return str(error)
-    return None
+    return _cpu_mismatch(dtype, device) or _cpu_failure()
 
 
 def select_backend(name: str | None, dtype: str, device: str) -> PaddleBackend:
     """The named back end, or the fastest that can serve activations of `dtype` on `device`."""
     if name is None:
         name = next(name for name in NAMES if obstacle(name, dtype, device) is None)
-        if name != "cuda" and not in_static_graph() and cuda.mismatch(dtype, device) is None:
+        if (fault := _fault(name, dtype, device)) is not None:
             warnings.warn(
-                f"paddle_tp is using its slower {name} back end, not the CUDA one: "
-                f"{cuda.failure(dtype)}. Pass backend={name!r} to silence this.",
+                f"paddle_tp is using its slower {name} back end, not the {fault}. "
+                f"Pass backend={name!r} to silence this.",
                 RuntimeWarning,
                 stacklevel=1,  # one place, so that Python shows it once
             )
@@ -59,3 +50,28 @@ def select_backend(name: str | None, dtype: str, device: str) -> PaddleBackend:
     if name == "cuda":
         return cuda.open_backend(dtype)
     return CpuBackend() if name == "cpu" else PortableBackend(dtype, device)
+
+
+def _fault(chosen: str, dtype: str, device: str) -> str | None:
+    """A faster back end that is made for such inputs, and what is wrong with its installation."""
+    if chosen == "cuda" or in_static_graph():
+        return None
+    if cuda.mismatch(dtype, device) is None:
+        return f"CUDA one: {cuda.failure(dtype)}"
+    if chosen != "cpu" and _cpu_mismatch(dtype, device) is None:
+        return f"CPU one: {_cpu_failure()}"
+    return None
+
+
+def _cpu_mismatch(dtype: str, device: str) -> str | None:
+    if device != "cpu" or device_type() != "cpu":
+        return f"it needs tensors on a CPU that is the current device, not on {device_type()}"
+    return "it computes in float32, and the inputs are float64" if dtype == "float64" else None
+
+
+def _cpu_failure() -> str | None:
+    try:
+        load_library()
+    except OSError as error:
+        return str(error)
+    return None

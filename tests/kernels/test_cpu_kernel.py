@@ -1,20 +1,22 @@
 """Each pass of the C kernel against float64, at each instruction set, and its use of threads."""
 
-import platform
+import os
 import subprocess
+import sys
 import sysconfig
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
+import threadpoolctl
 import torch
-from threadpoolctl import threadpool_info, threadpool_limits
 
 import paddle_tp as tp
-from paddle_tp.kernels.cpu import blas, rows, sparse
-from paddle_tp.kernels.cpu.rows import Pass, RowKernel
+from paddle_tp.kernels.cpu import library, sparse
+from paddle_tp.kernels.cpu.library import Kernel, Pass
+from paddle_tp.kernels.cpu.softmax import RowPasses
 from paddle_tp.kernels.interface import (
     Coefficients,
     Distribution,
@@ -24,32 +26,20 @@ from paddle_tp.kernels.interface import (
     Sampling,
     Transform,
 )
-from support import reference
+from support import reference, tiles
 from support.cases import assert_close, numbers, random_head, tensor
 
 ROWS = 6
-WIDTHS = (1, 3, 16, 31, 33, 511, 512, 513, 1100)  # around a vector, a group and a block
+WIDTHS = (1, 3, 33, 191, 192, 193, 1100)  # around a word of bits and a block
 TRANSFORMS = (Transform(), Transform(temperature=0.7), Transform(8.0, 2.0))
 GUARD = 12345.0
 
 
-@pytest.fixture(scope="module", params=["baseline", "avx2", "avx512", "16 lanes, emulated"])
-def kernel(request, tmp_path_factory):
-    if request.param != "16 lanes, emulated":
-        level = ["baseline", "avx2", "avx512"].index(request.param)
-        if RowKernel().level < level:
-            pytest.skip(f"this CPU has no {request.param}")
-        return RowKernel(level=level)
-    if platform.machine().lower() not in ("x86_64", "amd64"):
-        pytest.skip("only x86-64 builds have the 16-lane code")
-    path = str(tmp_path_factory.mktemp("kernel") / "emulated.so")
-    flags = ["-O1", "-std=gnu11", "-ffp-contract=off", "-DEMULATE_AVX512", "-Wno-psabi"]
-    source = str(Path(rows.__file__).with_name("rows.c"))
-    compiler = sysconfig.get_config_var("CC").split()
-    subprocess.run([*compiler, *flags, "-shared", "-fPIC", source, "-o", path, "-lm"], check=True)
-    emulated = RowKernel(rows.load_library(path), 2)
-    assert emulated.level == 2
-    return emulated
+@pytest.fixture(scope="module", params=[0, 1, 2], ids=["baseline", "avx2", "avx512"])
+def kernel(request):
+    if Kernel().level < request.param:
+        pytest.skip("this CPU lacks that instruction set; the sanitizer's test emulates it")
+    return RowPasses(level=request.param)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -167,23 +157,20 @@ def test_divergence_and_its_gradient(kernel, share):
         assert student.guards_stand()
 
 
-def densified(gradient):
-    dense = np.zeros(gradient.shape)
-    columns = np.repeat(np.arange(gradient.shape[1]), np.diff(gradient.starts))
-    np.add.at(dense, (gradient.entries["row"], columns), gradient.entries["value"])
-    return dense
+@pytest.fixture
+def any_density(monkeypatch):
+    monkeypatch.setattr(sparse, "DENSEST", 1)
 
 
 @pytest.mark.parametrize("threshold", [1e-300, 2**-8, 2**-4, 0.9])
 @pytest.mark.parametrize("entropy", [False, True])
-def test_the_sample_is_the_entries_under_evenly_spaced_marks(kernel, threshold, entropy):
+def test_the_sample_is_the_entries_under_evenly_spaced_marks(
+    kernel, any_density, threshold, entropy
+):
     for chunk in chunks():
         total = floats(chunk.exp.sum(1) * 1.25)  # other shards hold a fifth of the probability
         sampling = Sampling(threshold, total, chunk.rng.random(ROWS))
         p = chunk.exp / total[:, None]
-        counts = sparse.expected_counts(kernel, chunk.logits, chunk.top, sampling)
-        assert_close(counts, np.minimum(p / threshold, 1).sum(1))
-
         exact = (p >= threshold) | chunk.one_hot
         marks = np.floor(sampling.offsets[:, None] + (p * ~exact / threshold).cumsum(1))
         estimate = np.where(exact, p, np.diff(marks, prepend=0) * threshold) * total[:, None]
@@ -191,44 +178,67 @@ def test_the_sample_is_the_entries_under_evenly_spaced_marks(kernel, threshold, 
         terms = Coefficients(chunk.top, chunk.per_row(), chunk.per_row(), moment=moment)
         factor = terms.exp[:, None] + (chunk.shifted * moment[:, None] if entropy else 0)
         expected = estimate * factor + chunk.one_hot * terms.label[:, None]
-        gradient = sparse.sample(kernel, chunk.logits, chunk.labels, terms, sampling)
-        assert_close(densified(gradient), chunk.through_transform(expected))
+        gradient = sparse.sample_if_cheaper(kernel, chunk.logits, chunk.labels, terms, sampling)
+        assert_close(tiles.densified(gradient, p.shape), chunk.through_transform(expected))
         assert len(gradient.entries) == (estimate > 0).sum()
         assert chunk.guards_stand()
 
 
-def test_every_entry_averages_to_its_gradient_over_the_offsets(kernel):
+def test_every_entry_averages_to_its_gradient_over_the_offsets(kernel, any_density):
     draws, threshold = 4096, 2**-5
     chunk = Chunk(600, TRANSFORMS[2], scale=5.0)
     total, ones = floats(chunk.exp.sum(1)), np.ones(draws, np.float32)
     logits = Logits(np.tile(chunk.logits.raw[4], (draws, 1)), chunk.logits.bias, TRANSFORMS[2])
     terms = Coefficients(ones * chunk.top[4], ones / total[4], -ones)
     sampling = Sampling(threshold, ones * total[4], np.arange(draws) / draws)
-    gradient = sparse.sample(kernel, logits, np.full(draws, chunk.labels[4]), terms, sampling)
+    gradient = sparse.sample_if_cheaper(
+        kernel, logits, np.full(draws, chunk.labels[4]), terms, sampling
+    )
     expected = chunk.through_transform(chunk.exp / total[:, None] - chunk.one_hot)[4]
     # On an even grid of offsets, an entry's count is off by less than one draw.
-    assert np.abs(gradient.column_sums() / draws - expected).max() < threshold / draws
+    assert (
+        np.abs(tiles.densified(gradient, (draws, 600)).mean(0) - expected).max() < threshold / draws
+    )
 
 
-@pytest.mark.parametrize("order", ["C", "F"])
-@pytest.mark.parametrize(("hidden", "width"), [(1, 1), (1, 9), (7, 1), (19, 131), (261, 390)])
-def test_sparse_products(kernel, order, hidden, width):
-    chunk = Chunk(width, Transform())
-    terms = Coefficients(chunk.top, chunk.per_row(), chunk.per_row())
-    sampling = Sampling(2**-7, floats(chunk.exp.sum(1)), chunk.rng.random(ROWS))
-    gradient = sparse.sample(kernel, chunk.logits, chunk.labels, terms, sampling)
-    dense, x = densified(gradient), floats(chunk.rng.normal(size=(ROWS, hidden)))
-    padded = np.array(chunk.rng.normal(size=(hidden, width + 5)), np.float32, order=order)
-    assert_close(gradient.input_gradient(padded[:, :width]), dense @ padded[:, :width].T)
-    assert_close(gradient.column_sums(), dense.sum(0))
-    expected = padded + np.pad(x.T @ dense, ((0, 0), (0, 5)))
-    gradient.add_weight_gradient(padded[:, :width], x)
-    assert_close(padded, expected)
+@pytest.mark.parametrize("shape", tiles.SHAPES, ids=str)
+def test_whole_steps_at_the_edges_of_every_tile(kernel, any_density, shape):
+    tiles.check_variants(kernel, *shape)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_every_float16_is_widened_exactly(kernel, tokens):
+    weight = np.arange(2**16, dtype=np.uint16).view(np.float16)[None]
+    out = np.empty((tokens, 2**16), np.float32)
+    projection = tiles.CpuProjection(kernel, weight, False, 2**16)
+    projection.logits(np.ones((tokens, 1), np.float32)).make_in(out)
+    np.testing.assert_array_equal(out[-1], weight[0].astype(np.float32))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it preloads the sanitizer as Linux does")
+def test_no_pass_leaves_its_arrays_under_address_sanitizer(tmp_path):
+    compiler = sysconfig.get_config_var("CC").split()
+    runtime = subprocess.check_output([*compiler, "-print-file-name=libasan.so"], text=True).strip()
+    if not os.path.isabs(runtime):
+        pytest.skip("the compiler has no libasan")
+    built, source = tmp_path / "sanitized.so", Path(library.__file__).with_name("kernel.c")
+    flags = "-Og -std=gnu11 -ffp-contract=off -fsanitize=address -DEMULATE_AVX512 -Wno-psabi"
+    subprocess.run([*compiler, *flags.split(), "-shared", "-fPIC", source, "-o", built], check=True)
+    environment = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "OMP_NUM_THREADS": "3"}
+    result = subprocess.run(
+        [sys.executable, "-m", "support.tiles", built],
+        cwd=Path(tiles.__file__).parents[1],
+        env=os.environ | environment | {"OPENBLAS_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split() == sorted(which.name for which in Pass)
 
 
 def large_case(**options):
-    """Large enough that every pass and every matmul is shared among threads."""
-    return random_head((400,), 150, 6001, bias_scale=1.0, scale=3.0, backend="cpu", **options)
+    return random_head((100,), 150, 6001, bias_scale=1.0, scale=3.0, backend="cpu", **options)
 
 
 def step(case):
@@ -242,14 +252,15 @@ def step(case):
 
 @pytest.fixture
 def asked(monkeypatch):
-    """For each pass, the most threads that it was given."""
-    most, run = {}, RowKernel.run
+    """For each pass, the most threads that it was given. Any work is worth a thread."""
+    most, run = {}, Kernel.run
 
-    def recording(self, which, task, parts, threads):
-        most[which] = max(most.get(which, 0), threads)
-        run(self, which, task, parts, threads)
+    def recording(self, which, parts, fields):
+        most[which] = max(most.get(which, 0), parts)
+        run(self, which, parts, fields)
 
-    monkeypatch.setattr(RowKernel, "run", recording)
+    monkeypatch.setattr(Kernel, "run", recording)
+    monkeypatch.setattr(library, "_PRODUCTS_PER_THREAD", 1)
     return most
 
 
@@ -261,8 +272,8 @@ def test_results_do_not_depend_on_the_thread_count(monkeypatch, asked, sparse_gr
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
         paddle.seed(3)
         results.append(step(case))
-    passes = [Pass.SAMPLE, Pass.INPUT_PRODUCT, Pass.WEIGHT_PRODUCT]
-    assert all(asked[which] > 1 for which in (passes if sparse_grad else [Pass.GRADIENT]))
+    passes = [Pass.SAMPLE, Pass.SPARSE_BACKWARD]
+    assert all(asked[which] > 1 for which in (passes if sparse_grad else [Pass.BACKWARD]))
     for result in results[1:]:
         for actual, expected in zip(result, results[0], strict=True):
             assert_close(actual, expected, 0 if sparse_grad else 5e-6)
@@ -273,21 +284,24 @@ def test_results_do_not_depend_on_the_thread_count(monkeypatch, asked, sparse_gr
 def test_no_more_threads_are_used_than_omp_num_threads(
     monkeypatch, asked, sparse_grad, setting, allowed
 ):
-    alive, blas_threads, matmul = [], set(), blas.matmul
-
-    def recording(*arrays, **options):
-        alive.append(threading.active_count())
-        if len(alive) == 1:
-            pools = (pool for pool in threadpool_info() if pool["user_api"] == "blas")
-            blas_threads.update(pool["num_threads"] for pool in pools)
-        return matmul(*arrays, **options)
-
-    blas.load_sgemm()
-    monkeypatch.setattr(blas, "matmul", recording)
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
-    others = threading.active_count() - 1
-    with threadpool_limits(allowed, "blas"):  # as in a process that started with this setting
-        step(large_case(sparse_grad=sparse_grad))
-    assert max(asked.values()) == allowed
-    assert min(allowed, 2) <= max(alive) - others <= allowed
-    assert blas_threads == {1}
+    step(large_case(sparse_grad=sparse_grad))
+    assert set(asked.values()) == {allowed}
+
+
+def test_calls_from_two_python_threads_share_nothing(monkeypatch, asked):
+    """The kernel calls no BLAS, so it has no reason to touch the size of that library's pool."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    cases = [large_case(seed=seed) for seed in range(2)]
+
+    def loss(case):
+        hidden, weight, bias = (x.detach() for x in case.tensors(None))
+        labels, keywords = tensor(case.labels), case.keywords(None)
+        return [
+            float(tp.linear_cross_entropy(hidden, weight, labels, bias, **keywords)) for _ in "123"
+        ]
+
+    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(2) as pool:
+        before = threadpoolctl.threadpool_info()
+        assert list(pool.map(loss, cases)) == list(map(loss, cases))
+        assert threadpoolctl.threadpool_info() == before

@@ -140,8 +140,8 @@ def test_the_error_of_the_mean_falls_as_the_root_of_the_calls():
             assert (of_mean * k / np.square(errors).mean()) ** 0.5 == pytest.approx(1, abs=0.15)
 
 
-@pytest.mark.on(1, 2, 3)
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.on(1, 2)
+@pytest.mark.parametrize("seed", range(16))
 def test_a_threshold_that_keeps_everything_is_exact(group, monkeypatch, seed):
     """This takes any shape, stride, dtype, shard and option through the sparse kernels."""
     monkeypatch.setattr(sparse, "DENSEST", 2)

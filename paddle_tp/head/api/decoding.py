@@ -140,15 +140,15 @@ class _Decoder:
         return backend.to_tensor(row.max), backend.to_tensor(row.sum).log()
 
     def scores(self, logits: Logits | None) -> Tensor | None:
+        """[C, W]. Call this first: a back end that defers its matmul then runs it only once."""
         if logits is None:
             return None
         bias = None if logits.bias is None else self.backend.to_tensor(logits.bias)
-        return self.ops.scores(Logits(self.backend.to_tensor(logits.raw), bias, logits.transform))[
-            0
-        ]
+        raw = self.backend.to_tensor(logits.raw)
+        return self.ops.scores(Logits(raw, bias, logits.transform))[0]
 
-    def best(self, logits: Logits | None, span: slice, k: int) -> Tensor:
-        plan, scores = self.plan, self.scores(logits)
+    def best(self, scores: Tensor | None, span: slice, k: int) -> Tensor:
+        plan = self.plan
         if scores is None:
             own = self.ops.zeros((2, span.stop - span.start, 0))
         else:
@@ -162,8 +162,8 @@ class _TopK(_Decoder):
         self.size = 2 * k
 
     def score(self, logits: Logits | None, span: slice) -> Pending[Array]:
+        best = self.best(self.scores(logits), span, self.size // 2)
         top, log_sum = self.normaliser(logits, span)
-        best = self.best(logits, span, self.size // 2)
         table = paddle.concat([_log_probs(best[0], top, log_sum), best[1]], 1)
         return ready(self.backend.from_tensor(table.t().contiguous()))
 
@@ -173,6 +173,7 @@ class _Sample(_Decoder):
 
     def score(self, logits: Logits | None, span: slice) -> Pending[Array]:
         plan, options = self.plan, self.plan.options.own
+        scores = self.scores(logits)
         top, log_sum = self.normaliser(logits, span)
         if (broken := np.flatnonzero(~np.isfinite((top + log_sum).numpy()))).size:
             raise ValueError(
@@ -186,10 +187,9 @@ class _Sample(_Decoder):
             return np.random.Generator(bits.advance(span.start)).random(span.stop - span.start)
 
         if options.top_k is None:
-            scores = self.scores(logits)
             ids = selection.draw(scores, top, plan.shard.start, plan.group, options.top_p, uniforms)
         else:
-            best = self.best(logits, span, options.top_k)
+            best = self.best(scores, span, options.top_k)
             places = selection.draw(best[0], top, 0, None, options.top_p, uniforms)
             ids = best[1].numpy()[np.arange(len(places)), places.astype(np.int64)]
         return ready(self.backend.upload(ids[None]))

@@ -81,6 +81,7 @@ def draw(
             columns = _first_above(running, np.maximum(target - (ends - masses)[rank], 0))
             places = paddle.to_tensor(np.stack([active, columns], 1))
             found = np.where(mine, [paddle.gather_nd(scores, places).numpy(), columns + start], 0)
+        del running  # before the next round makes its own
         active = active[again]
         drawn[:, active] = _share(found, group).sum(0)[:, again]
         if top_p is None or top_p == 1:
@@ -96,13 +97,18 @@ def _running_mass(
     if len(active) < scores.shape[0]:
         rows = paddle.to_tensor(active)
         scores, top = paddle.gather(scores, rows), paddle.gather(top, rows)
-    mass = (scores - top.unsqueeze(1)).exp()
+    before = None
     if np.isfinite(drawn[1]).any():
         score, token = paddle.to_tensor(drawn[:, active, None].astype(dtype))
         ids = paddle.arange(start, start + scores.shape[1]).astype(dtype)
-        mass = mass * ((scores > score) | ((scores >= score) & (ids < token))).astype(dtype)
+        before = (scores > score) | ((scores >= score) & (ids < token))
+    mass = (scores - top.unsqueeze(1)).exp_()
+    del scores  # each array goes as soon as the next is made, to stay in the chunk's budget
+    if before is not None:
+        mass.multiply_(before.astype(dtype))
     # In float32, a running sum near 1 no longer grows by the tail's entries.
-    return cast(mass, "float64" if device_type(mass) in ("cpu", "gpu") else dtype).cumsum(1)
+    mass = cast(mass, "float64" if device_type(mass) in ("cpu", "gpu") else dtype)
+    return mass.cumsum(1)
 
 
 def _first_above(running: Tensor, target: np.ndarray) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""The CPU back end: SciPy's BLAS and a C row kernel, on Paddle's own memory."""
+"""The CPU back end: a tiled C kernel, on Paddle's own memory. Only backend.py imports Paddle."""

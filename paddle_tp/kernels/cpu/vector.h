@@ -1,25 +1,20 @@
 /* Vector arithmetic on LANES floats, in GCC's and Clang's vector extensions.
- * rows.c includes this once for each instruction set, with NAME, LANES and FMA defined. */
+ * It is compiled once for each instruction set, with NAME, LANES, TARGET and FMA defined. */
 
 #define floats NAME(floats)
 #define ints NAME(ints)
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-#define INLINE static inline __attribute__((always_inline)) TARGET
+#define INLINE ALWAYS_INLINE TARGET
 #define AT(pointer) (*(floats *)(pointer))
+#define TILE _Alignas(64) floats
 #define SPLAT(x) ((float)(x) - (floats){0})
 #define SELECT(mask, a, b) ((floats)(((mask) & (ints)(a)) | (~(mask) & (ints)(b))))
 #define KEEP(mask, a) ((floats)((mask) & (ints)(a)))
 
 /* Ignores NaN in `a`. */
 INLINE floats NAME(larger)(floats a, floats b) { return SELECT(a > b, a, b); }
-
-INLINE float NAME(lane_max)(floats x) {
-    float top = x[0];
-    for (int i = 1; i < LANES; i++) top = x[i] > top ? x[i] : top;
-    return top;
-}
 
 INLINE double NAME(lane_sum)(floats x) {
     double sum = 0;

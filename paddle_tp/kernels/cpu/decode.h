@@ -1,0 +1,64 @@
+/* The logits of a few tokens, as [C, W]. They would leave most of a vector's lanes empty, and
+ * their time is that of reading the weight. So the weight's rows stream past, several at once. */
+
+#define STREAMS 4
+#define SEGMENT 4096 /* numbers of a row at a time; the worker's cell holds STREAMS of these */
+
+/* out[i] += rows[i] . x */
+INLINE void NAME(add_dots)(float *out, const float *rows[STREAMS], int64_t count, const float *x,
+                           int64_t n) {
+    floats sums[STREAMS] = {0};
+    int64_t k = 0;
+    for (; k + LANES <= n; k += LANES)
+        UNROLLED (int i = 0; i < STREAMS; i++) {
+            __builtin_prefetch(rows[i] + k + STREAMS * n, 0, 2);
+            sums[i] = FMA(AT(rows[i] + k), AT(x + k), sums[i]);
+        }
+    UNROLLED (int i = 0; i < STREAMS; i++) {
+        double sum = NAME(lane_sum)(sums[i]);
+        for (int64_t j = k; j < n; j++) sum += rows[i][j] * x[j];
+        if (i < count) out[i] += sum;
+    }
+}
+
+/* out += the sum of x[i] * rows[i] */
+INLINE void NAME(add_multiples)(float *restrict out, const float *rows[STREAMS], int64_t count,
+                                const float *x, int64_t n) {
+    int64_t k = 0;
+    for (; count == STREAMS && k + LANES <= n; k += LANES) {
+        floats sum = {0};
+        UNROLLED (int i = 0; i < STREAMS; i++) {
+            __builtin_prefetch(rows[i] + k + 16 * LINE, 0, 2);
+            sum = FMA(AT(rows[i] + k), SPLAT(x[i]), sum);
+        }
+        AT(out + k) += sum;
+    }
+    for (int i = 0; i < count; i++)
+        for (int64_t j = k; j < n; j++) out[j] += rows[i][j] * x[i];
+}
+
+/* Adds to raw logits that start as zeros. */
+static TARGET void NAME(few_logits)(const Task *t, Worker *w, int64_t part) {
+    const Matrix *m = &t->weight;
+    const int64_t vocab[2] = {part_start(t, part, t->width, BLOCK),
+                              part_start(t, part + 1, t->width, BLOCK)};
+    const int64_t hidden[2] = {0, t->hidden};
+    const int64_t *down = m->vocab_last ? hidden : vocab, *along = m->vocab_last ? vocab : hidden;
+    EACH(row, count, down[0], down[1], STREAMS) EACH(column, n, along[0], along[1], SEGMENT) {
+        const float *rows[STREAMS];
+        for (int i = 0; i < STREAMS; i++) {
+            const char *from =
+                m->data + ((row + smaller(i, count - 1)) * m->stride + column) * item_size(m);
+            if (m->dtype != FLOAT32) widen(w->cell + i * PITCH(SEGMENT), from, n, m->dtype);
+            rows[i] = m->dtype == FLOAT32 ? (const float *)from : w->cell + i * PITCH(SEGMENT);
+        }
+        for (int64_t c = 0; c < t->tokens; c++) {
+            float *out = t->logits.raw + c * t->logits.stride;
+            const float *x = t->x + c * t->hidden_pitch;
+            if (m->vocab_last)
+                NAME(add_multiples)(out + column, rows, count, x + row, n);
+            else
+                NAME(add_dots)(out + row, rows, count, x + column, n);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+/* Moving numbers: widening, transposing and prefetching. */
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define NEVER_INLINE static __attribute__((noinline))
+
+static inline int64_t item_size(const Matrix *m) { return m->dtype == FLOAT32 ? 4 : 2; }
+
+/* A rectangle of a matrix, as it is stored: `rows` runs of `columns` numbers. */
+typedef struct {
+    char *data;
+    int64_t rows, columns, stride, item;
+} Region;
+
+static inline Region region(const float *data, int64_t rows, int64_t columns, int64_t stride) {
+    return (Region){(char *)data, rows, columns, stride, sizeof(float)};
+}
+
+/* Up to a block of entries from v on, by up to `depth` hidden units from h on. */
+static inline Region cell_of(const Task *t, const Matrix *m, int64_t v, int64_t h, int64_t depth) {
+    const int64_t entries = smaller(t->width - v, BLOCK), item = item_size(m);
+    depth = smaller(t->hidden - h, depth);
+    if (entries <= 0) return region(NULL, 0, 0, 0);
+    if (m->vocab_last)
+        return (Region){m->data + (h * m->stride + v) * item, depth, entries, m->stride, item};
+    return (Region){m->data + (v * m->stride + h) * item, entries, depth, m->stride, item};
+}
+
+ALWAYS_INLINE float from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+/* Subnormal halves go through a subtraction of normal floats, which no processor is slow at. */
+ALWAYS_INLINE float from_float16(uint32_t half) {
+    const uint32_t exponent = half & 0x7c00, sign = (half & 0x8000) << 16;
+    const uint32_t rebias = 112 + 112 * (exponent == 0x7c00) + (exponent == 0);
+    const uint32_t implied = -(uint32_t)(exponent == 0) & (113 << 23);
+    return from_bits((((half & 0x7fff) << 13) + (rebias << 23)) | sign) - from_bits(implied | sign);
+}
+
+/* The compiler vectorises these loops for the instruction set that they are inlined into. */
+ALWAYS_INLINE void widen(float *restrict to, const char *from, int64_t n, int64_t dtype) {
+    const uint16_t *halves = (const uint16_t *)from;
+    if (dtype == BFLOAT16)
+        for (int64_t j = 0; j < n; j++) to[j] = from_bits((uint32_t)halves[j] << 16);
+    else if (dtype == FLOAT16)
+        for (int64_t j = 0; j < n; j++) to[j] = from_float16(halves[j]);
+    else /* Adding 0 keeps this a vector loop. As memcpy it is slow to start. */
+        for (int64_t j = 0; j < n; j++) to[j] = ((const float *)from)[j] + 0.0f;
+}
+
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+typedef int32_t quad_order __attribute__((vector_size(16)));
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad_order){__VA_ARGS__})
+#endif
+
+/* to[j][i] = from[i][j], in squares of four. */
+NEVER_INLINE void transpose(float *to, int64_t to_stride, Region from) {
+    const int64_t rows = from.rows & -4, columns = from.columns & -4, stride = from.stride;
+    const float *data = (const float *)from.data;
+    for (int64_t i = 0; i < rows; i += 4)
+        for (int64_t j = 0; j < columns; j += 4) {
+            const float *in = data + i * stride + j;
+            float *out = to + j * to_stride + i;
+            quad a = *(quad *)in, b = *(quad *)(in + stride);
+            quad c = *(quad *)(in + 2 * stride), d = *(quad *)(in + 3 * stride);
+            quad low_ab = SHUFFLE(a, b, 0, 4, 1, 5), high_ab = SHUFFLE(a, b, 2, 6, 3, 7);
+            quad low_cd = SHUFFLE(c, d, 0, 4, 1, 5), high_cd = SHUFFLE(c, d, 2, 6, 3, 7);
+            *(quad *)out = SHUFFLE(low_ab, low_cd, 0, 1, 4, 5);
+            *(quad *)(out + to_stride) = SHUFFLE(low_ab, low_cd, 2, 3, 6, 7);
+            *(quad *)(out + 2 * to_stride) = SHUFFLE(high_ab, high_cd, 0, 1, 4, 5);
+            *(quad *)(out + 3 * to_stride) = SHUFFLE(high_ab, high_cd, 2, 3, 6, 7);
+        }
+    for (int64_t i = 0; i < from.rows; i++)
+        for (int64_t j = i < rows ? columns : 0; j < from.columns; j++)
+            to[j * to_stride + i] = data[i * stride + j];
+}
+
+/* One core cannot both wait for memory and multiply at full speed. So a pass *wishes* for the
+ * cache lines that it needs next, and the running product *grants* them one at a time, between its
+ * multiply-adds. Wishes change no result, and those that find no time are dropped. */
+static inline void forget_wishes(Worker *w) { w->wished = w->granted = 0; }
+
+NEVER_INLINE void wish(Worker *w, Region r) {
+    const char **next = w->wishes + w->wished, **const end = w->wishes + MOST_WISHES;
+    for (int64_t i = 0; i < r.rows; i++) {
+        const uintptr_t row = (uintptr_t)r.data + i * r.stride * r.item;
+        const int64_t lines = smaller(pieces(row % 64 + r.columns * r.item, 64), end - next);
+        for (int64_t j = 0; j < lines; j++) next[j] = (const char *)(row + 64 * j);
+        next += lines;
+    }
+    w->wished = next - w->wishes;
+}
+
+/* Fetches wish number `granted` into the L2 cache, and returns the next one's number. */
+ALWAYS_INLINE int64_t grant(const Worker *w, int64_t granted) {
+    if (granted == w->wished) return granted;
+    __builtin_prefetch(w->wishes[granted], 0, 2);
+    return granted + 1;
+}

@@ -1,0 +1,137 @@
+/* The sampled gradient: how it is drawn, and its two products.
+ *
+ * With e = exp(s - max), an entry is kept with probability min(e, cut) / cut. Lay those lengths end
+ * to end, and put a tick at every whole number from a random offset on: the entries under a tick
+ * are the sample. Lengths are integers, in units of 1 / WHOLE, so that they add up exactly. */
+
+#define WHOLE (1 << 30)
+
+/* Appends a tile's sample to `out`, moves the tokens' `position` on, and adds to `expected` how
+ * many entries the tile keeps on average. */
+INLINE Entry *NAME(sample_tile)(const Task *t, Tile tile, ints *position, int64_t *expected,
+                                Entry *out) {
+    TILE s[BLOCK], slope[BLOCK], e[BLOCK];
+    NAME(scores)(t, &t->logits, tile, s, slope);
+    const floats top = AT(t->logits.max + tile.c), cut = AT(t->cut + tile.c);
+    const float cooling = 1 / t->logits.temperature;
+    EACH_ENTRY e[j] = NAME(exp)(s[j] - top);
+
+    /* Labels and picks are always kept, and take no room on the line. */
+    Entry *const first = out;
+    EACH_MARK *out++ = t->marks[mark];
+    Entry *const unmarked = out;
+    for (Entry *entry = first; entry < unmarked; entry++) {
+        float *own = &e[entry->column - tile.v][entry->token - tile.c];
+        const float shifted = s[entry->column - tile.v][entry->token - tile.c] - t->logits.max[entry->token];
+        if (!t->marks_are_picks && *own > 0)
+            entry->value += *own * (t->scale[entry->token] + (t->moment ? t->moment[entry->token] * shifted : 0));
+        *own = 0;
+    }
+
+    const floats inverse = WHOLE / cut;
+    const int lanes = smaller(t->tokens - tile.c, LANES);
+    floats lengths = {0};
+    ints place = *position;
+    EACH(from, n, 0, tile.n, 32) {
+        ints kept = {0};
+        for (int j = 0; j < n; j++) {
+            const floats length = SELECT(e[from + j] < cut, e[from + j] * inverse, SPLAT(WHOLE));
+            lengths += length;
+            const ints exact = e[from + j] >= cut;
+            place += ~exact & __builtin_convertvector(length + 0.5f, ints);
+            kept |= (exact | (place >= WHOLE)) & (int32_t)(1u << j);
+            place &= WHOLE - 1;
+        }
+        for (int lane = 0; lane < lanes; lane++)
+            for (uint32_t bits = kept[lane]; bits; bits &= bits - 1) {
+                const int64_t j = from + __builtin_ctz(bits), token = tile.c + lane;
+                float factor = t->scale[token];
+                if (t->moment) factor += t->moment[token] * (s[j][lane] - top[lane]);
+                *out++ = (Entry){token, tile.v + j, fmaxf(e[j][lane], cut[lane]) * factor};
+            }
+    }
+    *position = place;
+    for (int lane = 0; lane < lanes; lane++) *expected += (int64_t)lengths[lane];
+    for (Entry *entry = first; entry < out; entry++) {
+        if (t->logits.softcap > 0) entry->value *= slope[entry->column - tile.v][entry->token - tile.c];
+        entry->value *= cooling;
+    }
+    return out;
+}
+
+/* Threads share the tokens. Each writes up to `capacity` entries, and two `counts`: of those, and
+ * of the expected ones, in units of 1 / WHOLE. It gives up once that passes `limit`. */
+static TARGET void NAME(sample)(const Task *t, Worker *w, int64_t part) {
+    const int64_t first = part_start(t, part, t->tokens, LINE);
+    const int64_t last = part_start(t, part + 1, t->tokens, LINE);
+    Entry *const entries = t->entries + part * t->capacity, *out = entries;
+    int64_t expected = 0;
+    EACH(v, n, 0, t->width, BLOCK)
+        for (Tile tile = {v, n, first}; tile.c < last && expected <= t->limit; tile.c += LANES) {
+            if (out + BLOCK * LANES > entries + t->capacity) {
+                expected = t->limit + 1;
+                break;
+            }
+            NAME(fetch_next_tile)(&t->logits, tile);
+            out = NAME(sample_tile)(t, tile, (ints *)(t->offsets + tile.c), &expected, out);
+        }
+    t->counts[2 * part] = out - entries;
+    t->counts[2 * part + 1] = expected;
+}
+
+/* dx += G.T weight and dw += G x, for entries that are sorted by column.
+ *
+ * Here x and dx are [H / STRIP, C, STRIP], so that one strip of all tokens stays in cache while
+ * the weight streams past. Threads share the strips: each sum has one order, whatever their number. */
+static TARGET void NAME(sparse_backward)(const Task *t, Worker *w, int64_t part) {
+    enum { COUNT = STRIP / LANES };
+    memset(w->cell, 0, sizeof w->cell);
+    memset(w->turned, 0, sizeof w->turned);
+    EACH_OF_PART(h, depth, t->hidden, STRIP) EACH(v, n, 0, t->width, BLOCK) {
+        const float *weight = w->cell;
+        if (t->dx) {
+            NAME(copy_cell)(w, &t->weight, cell_of(t, &t->weight, v, h, STRIP));
+            if (t->weight.vocab_last) {
+                transpose(w->turned, PITCH(SLAB), region(w->cell, depth, n, PITCH(SLAB)));
+                weight = w->turned;
+            }
+        }
+        forget_wishes(w);
+        if (t->dw.data) wish(w, cell_of(t, &t->dw, v, h, STRIP));
+        if (t->dx) wish(w, cell_of(t, &t->weight, v + BLOCK, h, STRIP));
+        for (int64_t j = 0; j < n; j++) {
+            for (int i = 0; i < 2 * PITCH(STRIP) / LINE; i++) w->granted = grant(w, w->granted);
+            const Entry *const first = t->entries + t->column_starts[v + j];
+            const Entry *const last = t->entries + t->column_starts[v + j + 1];
+            floats sums[COUNT] = {0};
+            for (const Entry *entry = first; entry < last; entry++) {
+                const int64_t row = h * t->tokens + entry->token * STRIP;
+                const floats value = SPLAT(entry->value);
+                if (t->dx)
+                    UNROLLED (int k = 0; k < STRIP; k += LANES) {
+                        float *dx = t->dx + row + k;
+                        AT(dx) = FMA(AT(weight + j * PITCH(SLAB) + k), value, AT(dx));
+                    }
+                if (t->dw.data)
+                    UNROLLED (int k = 0; k < COUNT; k++)
+                        sums[k] = FMA(AT(t->x + row + k * LANES), value, sums[k]);
+            }
+            UNROLLED (int k = 0; k < COUNT; k++) AT(w->block + j * PITCH(STRIP) + k * LANES) = sums[k];
+        }
+        if (!t->dw.data) continue;
+        const Region out = cell_of(t, &t->dw, v, h, STRIP);
+        const float *sums = w->block;
+        int64_t stride = PITCH(STRIP);
+        if (t->dw.vocab_last) {
+            transpose(w->cell, PITCH(SLAB), region(sums, n, depth, stride));
+            sums = w->cell, stride = PITCH(SLAB);
+        }
+        for (int64_t i = 0; i < out.rows; i++) {
+            float *restrict row = (float *)out.data + i * out.stride;
+            if (t->dw_is_empty)
+                widen(row, (const char *)(sums + i * stride), out.columns, FLOAT32);
+            else
+                for (int64_t k = 0; k < out.columns; k++) row[k] += sums[i * stride + k];
+        }
+    }
+}

@@ -1,0 +1,163 @@
+"""Whole steps of the C kernel against NumPy in float64. It imports neither Paddle nor PyTorch,
+so that it can also run under AddressSanitizer: `python -m support.tiles LIBRARY`."""
+
+import itertools
+import sys
+
+import numpy as np
+
+from paddle_tp.kernels.cpu import library, sparse
+from paddle_tp.kernels.cpu.accumulator import TileAccumulator
+from paddle_tp.kernels.cpu.projection import CpuProjection
+from paddle_tp.kernels.cpu.softmax import RowPasses
+from paddle_tp.kernels.interface import (
+    Coefficients,
+    Distribution,
+    Divergence,
+    Extras,
+    GradientShapes,
+    Logits,
+    Sampling,
+    Transform,
+)
+
+# Tokens, hidden units and entries: around a vector, a register tile, a group, a slab and a block.
+SHAPES = [(1, 1, 1), (3, 4100, 5), (4, 5, 4100), (5, 193, 7), (33, 70, 385), (48, 384, 192)]
+SHAPES += [(263, 17, 197)]
+TRANSFORM = Transform(9.0, 0.8)
+
+
+def densified(gradient, shape):
+    dense, entries = np.zeros(shape), gradient.entries
+    np.add.at(dense, (entries["token"], entries["column"]), entries["value"])
+    return dense
+
+
+def close(actual, expected):
+    size = max(np.abs(expected).max(), 1)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * size, equal_nan=False)
+
+
+def stored_as(values, dtype):
+    """The array as the kernel takes it, and the numbers that it then holds."""
+    if dtype == "bfloat16":
+        bits = values.astype(np.float32).view(np.uint32) >> 16
+        return bits.astype(np.uint16), (bits << 16).view(np.float32).astype(float)
+    return values.astype(dtype), values.astype(dtype).astype(float)
+
+
+def softmax_of(scores):
+    top = scores.max(1)
+    exp = np.exp(scores - top[:, None])
+    return top, exp, exp.sum(1)
+
+
+def check_step(kernel, tokens, hidden, width, transpose_y, dtype, kinds, wanted):
+    """A chunk of each of `kinds`. Arrays are as small as may be, for the sanitizer to guard."""
+    rng = np.random.default_rng([tokens, hidden, width])
+    padding = int(dtype == "float16")
+    stored, weight = stored_as(rng.normal(size=(width + padding, hidden)) / hidden**0.5, dtype)
+    stored, weight = stored if transpose_y else stored.T.copy(), weight[:width]
+    bias = rng.normal(size=width).astype(np.float32)
+    all_x = rng.normal(size=(tokens * len(kinds), hidden)).astype(np.float32) * 2
+    shapes = all_x.shape, stored.shape, (width + padding,)
+    shapes = GradientShapes(*(s if on else None for s, on in zip(shapes, wanted, strict=True)))
+    projection = CpuProjection(kernel, stored, transpose_y, width)
+    accumulator = TileAccumulator(projection, shapes, lambda s: np.full(s, np.nan, np.float32))
+    of_raw = np.zeros((len(all_x), width))
+    for i, kind in enumerate(kinds):
+        rows = np.arange(i, len(all_x), len(kinds))
+        x = all_x[rows]
+        tanh = np.tanh((x @ weight.T + bias) / TRANSFORM.softcap)
+        scores = tanh * TRANSFORM.softcap / TRANSFORM.temperature
+        slope = (1 - tanh**2) / TRANSFORM.temperature
+        gradient, of_raw[rows] = kind(kernel, projection.logits(x), bias, scores, slope, rng)
+        accumulator.add(rows, x, gradient)
+    of_weight = np.pad(of_raw.T @ all_x, ((0, padding), (0, 0)))
+    of_bias = np.pad(of_raw.sum(0), (0, padding))
+    expected = of_raw @ weight, of_weight if transpose_y else of_weight.T, of_bias
+    for on, actual, right in zip(wanted, accumulator.finish(), expected, strict=True):
+        if on:
+            close(actual, right)
+
+
+def labelled(kernel, raw, bias, scores, slope, rng, sampled=False):
+    logits, labels = Logits(raw, bias, TRANSFORM), rng.integers(-1, len(bias) + 1, len(scores))
+    one_hot, (top, exp, total) = labels[:, None] == np.arange(len(bias)), softmax_of(scores)
+    row = kernel.statistics(logits, labels, None, Extras(True, True, True))
+    close(row.max, top)
+    close(row.sum, total)
+    close(row.label, (scores * one_hot).sum(1))
+    close(row.total / len(bias), scores.mean(1))
+    close(row.moment, (exp * (scores - top[:, None])).sum(1))
+    close(scores[range(len(top)), row.argmax.astype(int)], top)
+    terms = Coefficients(row.max, 1 / row.sum, -np.ones_like(row.sum))
+    if not sampled:
+        expected = (exp / total[:, None] - one_hot) * slope
+        return kernel.gradient(logits, labels, None, terms), expected
+    sampling = Sampling(2**-6, row.sum, rng.random(len(top)))
+    gradient = sparse.sample_if_cheaper(kernel, logits, labels, terms, sampling)
+    return gradient, densified(gradient, scores.shape)
+
+
+def sampled(*arguments):
+    return labelled(*arguments, sampled=True)
+
+
+def picking(kernel, raw, bias, scores, slope, rng):
+    """Also the logits that decoding asks for, and the gradient that overwrites stored ones."""
+    count, width = scores.shape
+    picks = np.stack([rng.permutation(width + 2)[:3] - 1 for _ in scores])
+    one_hot, labels = picks[:, :, None] == np.arange(width), np.full(count, -1)
+    stored = np.empty(scores.shape, np.float32)
+    raw.make_in(stored)
+    logits, copy = (Logits(z, bias, TRANSFORM, picks) for z in (raw, stored.copy()))
+    row, top = kernel.statistics(logits, labels, None, Extras()), scores.max(1)
+    exp = np.exp(scores - top[:, None]) * ~one_hot.any(1)
+    close(row.picked, (one_hot * scores[:, None]).sum(2))
+    close(row.sum * np.exp(row.max - top), exp.sum(1))
+    terms = Coefficients(top, np.ones(count), np.zeros(count), picked=rng.normal(size=picks.shape))
+    expected = (exp + (one_hot * terms.picked[:, :, None]).sum(1)) * slope
+    close(kernel.gradient(copy, labels, None, terms), expected)
+    return kernel.gradient(logits, labels, None, terms), expected
+
+
+def distilled(kernel, raw, bias, scores, slope, rng):
+    """No statistics come first, as in a backward pass that makes the logits again."""
+    taught, sides, log_probs = rng.normal(size=scores.shape).astype(np.float32), [], []
+    pair = Logits(raw, bias, TRANSFORM), Logits(taught, None, Transform())
+    for logits, s in zip(pair, (scores, taught.astype(float)), strict=True):
+        top, _, total = softmax_of(s)
+        sides.append(Distribution(logits, top, np.log(total)))
+        log_probs.append(s - (top + np.log(total))[:, None])
+    (p, q), ones = np.exp(log_probs), np.ones(len(scores))
+    close(kernel.divergence(*sides, Divergence(1))[0], (q * (log_probs[1] - log_probs[0])).sum(1))
+    return kernel.divergence_gradient(*sides, Divergence(1), ones, ones), (p - q) * slope
+
+
+def check_variants(kernel, *shape):
+    variants = [
+        ("float32", (labelled, sampled, distilled), (True, True, True)),
+        ("bfloat16", (sampled, sampled), (True, True, True)),
+        ("float16", (picking, labelled), (False, True, False)),
+        ("bfloat16", (labelled, sampled), (True, False, False)),
+    ]
+    for transpose_y, variant in itertools.product((False, True), variants):
+        check_step(kernel, *shape, transpose_y, *variant)
+
+
+class Recording(RowPasses):
+    def __init__(self, compiled, level, seen):
+        super().__init__(compiled, level)
+        self.seen = seen
+
+    def run(self, which, parts, fields):
+        self.seen.add(which.name)
+        super().run(which, parts, fields)
+
+
+if __name__ == "__main__":
+    sparse.DENSEST, library._PRODUCTS_PER_THREAD, seen = 1, 1, set()
+    for level, shape in itertools.product(range(3), SHAPES):
+        check_variants(Recording(library.load_library(sys.argv[1]), level, seen), *shape)
+    print(*sorted(seen))
