@@ -107,7 +107,7 @@ def job(settings: dict[str, Any], report: Report) -> None:
 
 def main() -> None:
     print(
-        "| Ranks | Layers | KiB sent | Formula | KiB saved | Formula |\n|---|---|---|---|---|---|"
+        "| Ranks | Layers | KiB sent | Formula | KiB stored | Formula |\n|---|---|---|---|---|---|"
     )
     for ranks in RUNS:
         events: list[dict[str, Any]] = []

@@ -47,6 +47,11 @@ def default_group() -> Group:
     return collective._get_default_group()
 
 
+def default_store() -> Any:
+    """The key-value store that all ranks share."""
+    return collective._default_store
+
+
 def provide_device_id() -> None:
     """`PipelineLayer` reads this attribute, which a CPU build of Paddle never sets."""
     paddle.distributed.ParallelEnv._device_id = 0

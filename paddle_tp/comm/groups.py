@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddle_tp import _checks
 from paddle_tp._paddle.groups import Group, default_group, hybrid_group
-from paddle_tp._paddle.modes import entry_point, is_eager_parameter
+from paddle_tp._paddle.modes import device_type, entry_point, in_static_graph, is_eager_parameter
 
 GroupArgument: TypeAlias = Group | Literal["auto"] | None
 
@@ -67,6 +67,8 @@ def resolve_group(group: Any, name: str, shard: Tensor) -> Group | None:
     fleet_group = tensor_parallel_group()
     if fleet_group is None:
         return None
+    if paddle.in_dynamic_mode() and getattr(shard, "is_distributed", None) is False:
+        return None
     if not (is_eager_parameter(shard) and paddle.in_dynamic_mode()):
         raise ValueError(
             f'group="auto" cannot tell whether {name} is a shard: only an eager Parameter has '
@@ -77,4 +79,8 @@ def resolve_group(group: Any, name: str, shard: Tensor) -> Group | None:
 
 
 def is_gloo(group: Group) -> bool:
-    return bool(group.backend.lower() == "gloo")
+    """Whether a collective issued now has gloo's limits.
+
+    A strict CPU rank's group says that it is NCCL's, but static graphs bypass it.
+    """
+    return group.backend.lower() == "gloo" or (in_static_graph() and device_type() == "cpu")

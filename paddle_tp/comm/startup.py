@@ -11,8 +11,9 @@ from paddle_tp._paddle import mkl
 from paddle_tp._paddle.groups import default_group, hybrid_group, provide_device_id
 from paddle_tp._paddle.modes import device_type
 from paddle_tp._paddle.timeouts import set_group_timeout
+from paddle_tp.comm import guards
 from paddle_tp.comm.agreement import Agreement
-from paddle_tp.comm.gloo import mailboxes, repairs
+from paddle_tp.comm.gloo import repairs, stores
 from paddle_tp.comm.groups import is_gloo
 
 _MAX_TIMEOUT = 1_000_000  # seconds; in milliseconds it still fits 32 bits
@@ -59,6 +60,7 @@ def init(
         }
         if current != degrees:
             raise ValueError(f"Fleet already runs with {current}, and cannot change to {degrees}.")
+        guards.install(on_every_rank=True)
         return running
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = degrees
@@ -67,17 +69,18 @@ def init(
         set_group_timeout(timeout)
     if dist.get_world_size() > 1:
         if device_type() == "cpu":
-            repairs.avoid_libuv()
+            stores.avoid_libuv()
         dist.init_parallel_env()
         if on_gloo := is_gloo(default_group()):
-            repairs.repair(strategy)
+            repairs.before_fleet_starts(strategy, strict)
     if device_type() == "cpu":
         provide_device_id()
     if degrees["mp_degree"] > 1:
         strategy.tensor_parallel_configs = {"tensor_init_seed": _shared_seed()}
     fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
-    if on_gloo and degrees["pp_degree"] > 1:
-        mailboxes.install(hybrid_group())
+    if on_gloo:
+        repairs.after_fleet_starts(hybrid_group(), strict)
+    guards.install(on_every_rank=True)
     return hybrid_group()
 
 

@@ -12,6 +12,7 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, Sha
 
 from paddle_tp._checks import integer
 from paddle_tp._paddle.groups import hybrid_group
+from paddle_tp.comm import guards
 from paddle_tp.nn.vocabulary import Head, Table
 from paddle_tp.pipeline.stages import is_first_stage, is_last_stage
 
@@ -47,6 +48,7 @@ class PipelineLM(PipelineLayer):
     ) -> None:
         if (hybrid := hybrid_group()) is None:
             raise RuntimeError("Call paddle_tp.init before building a PipelineLM.")
+        guards.install()
         _check_desc("embedding", embedding, Table)
         for desc in layers:
             _check_desc("Each of layers", desc, paddle.nn.Layer)
@@ -103,6 +105,17 @@ class PipelineLM(PipelineLayer):
         table = self.named_parts().get("embedding.")
         if table is None or not table.weight.stop_gradient:
             super().allreduce_shared_weight_gradients()
+
+    def _forget_second_tied_gradient(self) -> None:
+        """Call before a schedule, which ends by adding up the gradients of a tied weight's copies.
+
+        Both already hold the whole sum of earlier schedules, and only one may bring it along.
+        """
+        table = self.named_parts().get("embedding.")
+        if table is not None and not is_first_stage():
+            gradient = getattr(table.weight, "main_grad", table.weight.grad)
+            if gradient is not None:
+                gradient.zero_()
 
     def _on_last_stage(self, output: Any, targets: Any) -> Tensor:
         if self._objective is None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,16 +13,21 @@ from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 
 from paddle_tp._checks import integer
+from paddle_tp._paddle.fleet_wrappers import whole_sends
 from paddle_tp._paddle.groups import hybrid_group
-from paddle_tp._paddle.schedules import fleet_strategy, forget_pipeline_shapes
+from paddle_tp._paddle.modes import device_type, dtype_name
+from paddle_tp._paddle.schedules import fleet_strategy, forget_pipeline_shapes, temporary_strategy
 from paddle_tp._paddle.tensors import check_tensor, to_host
 from paddle_tp.comm.agreement import Agreement, share_objects
-from paddle_tp.comm.groups import tensor_parallel_group, world_group
+from paddle_tp.comm.groups import check_group, tensor_parallel_group, world_group
+from paddle_tp.comm.unchecked import is_unchecked
 from paddle_tp.head.api.counting import count_tokens
 from paddle_tp.head.inputs.options import CrossEntropyOptions
 from paddle_tp.head.inputs.relayed import RelayedLoss
+from paddle_tp.kernels.select import select_backend
 from paddle_tp.nn.vocabulary import Head
 from paddle_tp.ops.embedding import check_ids
+from paddle_tp.pipeline.evaluation import Evaluation
 from paddle_tp.pipeline.model import PipelineLM
 from paddle_tp.pipeline.stages import is_first_stage, is_last_stage, stage_group
 
@@ -42,40 +46,6 @@ _SCORING = (
 _SETTLED = ("reduction", "token_weight", "group", "sequence_parallel", "transpose_y", "metrics")
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """Sums over the tokens that count, on all data ranks. Add the results of several batches."""
-
-    loss_sum: float = 0.0  # each token's negative log-probability, times its mask
-    weight: float = 0.0  # the summed mask
-    tokens: int = 0
-    right_tokens: int = 0
-    samples: int = 0  # that have a token that counts
-    right_samples: int = 0
-
-    def __add__(self, other: "Evaluation") -> "Evaluation":
-        return Evaluation(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
-
-    @property
-    def loss(self) -> float:
-        return self.loss_sum / self.weight if self.weight else 0.0
-
-    @property
-    def perplexity(self) -> float:
-        return math.inf if self.loss > 709 else math.exp(self.loss)
-
-    @property
-    def token_accuracy(self) -> float:
-        return self.right_tokens / max(self.tokens, 1)
-
-    @property
-    def sample_accuracy(self) -> float:
-        """The share of samples in which every token that counts is right."""
-        return self.right_samples / max(self.samples, 1)
-
-
 class Runner:
     """Trains and evaluates a `PipelineLM` in `micro_batches` equal parts of each batch.
 
@@ -88,13 +58,21 @@ class Runner:
         if not isinstance(model, PipelineLM):
             raise TypeError(f"model must be a PipelineLM, got {type(model).__name__}.")
         by = "to a Runner, where the Runner and the head settle it"
-        self._loss = RelayedLoss.of(CrossEntropyOptions, loss_options, _SETTLED, by)
+        # The head runs in mid-schedule, where an error would leave the other stages waiting.
+        with Agreement(world_group(), "Runner") as agreement:
+            self._loss = RelayedLoss.of(CrossEntropyOptions, loss_options, _SETTLED, by)
+            self._count = integer("micro_batches", micro_batches, minimum=1)
+            agreement.same(micro_batches=self._count, **self._loss.options.shared())
+            if model.head is not None and (backend := loss_options.get("backend")):
+                weight = model.head.weight
+                select_backend(backend, dtype_name(weight), device_type(weight))
         self._model, self._loss_options = model, loss_options
-        self._count = integer("micro_batches", micro_batches, minimum=1)
         self._engine, hybrid = None, hybrid_group()
         if (stages := stage_group()) is None:
             if tensor_parallel_group() is not None:
                 hybrid_parallel_util.broadcast_mp_parameters(model, hybrid)
+            if hybrid.get_sharding_parallel_world_size() > 1:
+                hybrid_parallel_util.broadcast_sharding_parameters(model, hybrid)
             if hybrid.get_data_parallel_world_size() > 1:
                 hybrid_parallel_util.broadcast_dp_parameters(model, hybrid)
             return
@@ -104,10 +82,14 @@ class Runner:
                 f"An interleaved schedule needs a multiple of its {stages.nranks} stages as "
                 f"micro_batches, got {self._count}."
             )
-        strategy = fleet_strategy()
-        strategy.pipeline_configs = {"accumulate_steps": self._count}
-        strategy.hybrid_configs["pp_configs"].delay_scale_loss = False
-        self._engine = fleet.distributed_model(model)
+        with temporary_strategy() as strategy:
+            # Partial sends join 1 / P of each tensor rank's activations, which may differ.
+            strategy.pipeline_configs = {
+                "accumulate_steps": self._count,
+                "enable_partial_send_recv": False,
+            }
+            strategy.hybrid_configs["pp_configs"].delay_scale_loss = False
+            self._engine = fleet.distributed_model(model)
 
     def forward_backward(
         self, ids: Tensor, labels: Tensor, loss_mask: Tensor | None = None, scaler: Any = None
@@ -115,10 +97,14 @@ class Runner:
         """Add the gradients of the batch's mean loss, and return that loss on every rank.
 
         The mean is over the tokens that count in all micro-batches of all data ranks. The
-        gradients are complete, so a plain Paddle optimizer can step. Clear them between calls.
+        gradients are complete, so a plain Paddle optimizer can step. Until they are cleared,
+        further calls add to them.
         """
-        if hybrid_group().get_sharding_parallel_world_size() > 1:
-            raise ValueError("Under fleet's sharding its optimizer must reduce: call train_batch.")
+        if _sharding_reduces_in_backward():
+            raise ValueError(
+                "With comm_overlap, fleet's sharding optimizer reduces the gradients during "
+                "backward, and only once a step: call train_batch."
+            )
         loss = self._accumulate(ids, labels, loss_mask, scaler)
         self._average_over_data_ranks()
         return loss
@@ -199,6 +185,7 @@ class Runner:
             return loss
 
         with self._running(objective, training=True):
+            self._model._forget_second_tied_gradient()
             if self._engine is not None:
                 self._engine.set_virtual_pipeline_rank(0)
                 self._engine.forward_backward_pipeline(iter(batches), scaler)
@@ -206,16 +193,21 @@ class Runner:
                 for inputs, targets in batches:
                     loss = self._model._on_last_stage(self._model(inputs), targets) / self._count
                     (loss if scaler is None else scaler.scale(loss)).backward()
-        return float(np.mean(_from_last_stages(sum(map(float, losses)) / self._count)))
+        own = float(to_host(paddle.stack(losses), "float64").mean()) if losses else None
+        return float(np.mean(_from_last_stages(own)))
 
     def _average_over_data_ranks(self) -> None:
-        if hybrid_group().get_data_parallel_world_size() > 1:
-            hybrid_parallel_util.fused_allreduce_gradients(self._model.parameters(), hybrid_group())
+        """What earlier calls left is equal on all replicas, so averaging it again changes nothing."""
+        hybrid = hybrid_group()
+        for group in (hybrid.get_sharding_parallel_group(), hybrid.get_data_parallel_group()):
+            if check_group(group) is not None:
+                parameters = self._model.parameters()
+                hybrid_parallel_util.fused_allreduce_gradients_with_group(parameters, group)
 
     def _micro_batches(self, ids: Tensor, labels: Tensor, mask: Tensor | None) -> list[Any]:
         """Checked on all ranks first: an error in mid-schedule would leave stages waiting."""
         model = self._model
-        with Agreement(world_group()):
+        with Agreement(world_group(), "Runner's step", skippable=True):
             check_tensor("ids", ids, ("int64", "int32"))
             targets = self._loss.targets(labels, mask)
             if labels.ndim < 2 or not labels.size or ids.size != labels.size:
@@ -229,9 +221,9 @@ class Runner:
                         f"{name} has {x.shape[0]} rows, which {self._count} micro-batches do not "
                         "divide. Pad the batch with samples whose labels are ignored."
                     )
-            if is_first_stage():
+            if is_first_stage() and not is_unchecked():
                 check_ids(ids, model.named_parts()["embedding."].num_embeddings, None)
-            if is_last_stage():
+            if is_last_stage() and not is_unchecked():
                 tokens = targets.read(self._loss.options.counting)
                 self._loss.check_vocabulary(targets, tokens, getattr(model.head, "vocab_size", 0))
         parts = [
@@ -249,7 +241,8 @@ class Runner:
         if self._engine is not None:
             forget_pipeline_shapes(self._engine)
         try:
-            yield
+            with whole_sends():
+                yield
         finally:
             model._objective = None
             for layer, mode in modes:
@@ -257,6 +250,14 @@ class Runner:
 
     def _chosen(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: value for name, value in self._loss_options.items() if name in names}
+
+
+def _sharding_reduces_in_backward() -> bool:
+    configs = fleet_strategy().hybrid_configs
+    overlap = (
+        configs["sharding_configs"].comm_overlap or configs["pp_configs"].sharding_comm_overlap
+    )
+    return bool(overlap) and hybrid_group().get_sharding_parallel_world_size() > 1
 
 
 def _from_last_stages(value: Any) -> list[Any]:

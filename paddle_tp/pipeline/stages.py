@@ -29,7 +29,7 @@ def is_last_stage() -> bool:
 
 def broadcast_from_last_stage(x: Tensor | None) -> Tensor:
     """The last stage's `x`, on every stage. All must call it; the others may pass None."""
-    shape, dtype = _announce(x)
+    shape, dtype = _announce(x, "broadcast_from_last_stage")
     if (stages := stage_group()) is None:
         return paddle.assign(x).detach()
     own = paddle.assign(x).detach() if is_last_stage() else None
@@ -41,7 +41,7 @@ def copy_from_last_to_first_stage(x: Tensor | None) -> Tensor | None:
 
     All stages must call it, and all but the last may pass None.
     """
-    shape, dtype = _announce(x)
+    shape, dtype = _announce(x, "copy_from_last_to_first_stage")
     if not (is_first_stage() or is_last_stage()):
         return None
     result = (
@@ -55,10 +55,10 @@ def copy_from_last_to_first_stage(x: Tensor | None) -> Tensor | None:
     return result
 
 
-def _announce(x: Tensor) -> tuple[list[int], str]:
+def _announce(x: Tensor, call: str) -> tuple[list[int], str]:
     """The shape and dtype of the last stage's tensor."""
     kind = None
-    with Agreement(stage_group()):
+    with Agreement(stage_group(), call, skippable=True):
         if is_last_stage():
             check_tensor("x on the last stage", x, (*FLOATS, *INTEGERS, "bool"))
             kind = list(x.shape), dtype_name(x)

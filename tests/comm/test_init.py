@@ -8,10 +8,10 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
 import paddle_tp as tp
+from paddle_tp._paddle import timeouts
 from support import reference
 from support.cases import assert_close, even_sizes, own, tensor
-
-HYBRID = ("data2-tensor4",)
+from support.layouts import LAYOUTS
 
 
 def test_before_init_there_is_no_group():
@@ -24,6 +24,28 @@ def test_a_layout_that_does_not_fit_the_ranks_is_refused():
         tp.init(tensor=2)
     with pytest.raises(ValueError, match="tensor must be at least 1"):
         tp.init(tensor=0)
+    with pytest.raises(ValueError, match="sharding=2 and data=1 need 2 ranks"):
+        tp.init(sharding=2)
+
+
+@pytest.mark.parametrize("options", [{"timeout": 0}, {"timeout": "long"}, {"strict": "yes"}])
+def test_bad_options_are_refused(options):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))} must be"):
+        tp.init(**options)
+
+
+@pytest.mark.on(2)
+def test_ranks_wait_for_a_busy_one_until_the_timeout():
+    usual = timeouts.group_timeout()
+    assert usual == 1800
+    patient = dist.new_group([0, 1])
+    timeouts.set_group_timeout(0.2)
+    hasty = dist.new_group([0, 1])
+    timeouts.set_group_timeout(usual)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"(?i)time"):
+            dist.barrier(hasty)
+    assert tp.comm.all_reduce(paddle.ones([1]), patient).item() == 2
 
 
 @pytest.mark.on(3)
@@ -32,18 +54,19 @@ def test_the_first_ranks_take_the_remainder(group):
     assert tp.shard_range(1, group) == [(0, 1), (1, 1), (1, 1)][group.rank]
 
 
-@pytest.mark.on(2, 4, *HYBRID)
-def test_every_group_joins_the_right_ranks(group):
+@pytest.mark.on(2, "sharding2-tensor2", "data2-tensor2-pipeline2", "plain")
+def test_every_group_joins_the_right_ranks(group, running_on):
     hybrid = fleet.get_hybrid_communicate_group()
-    assert tp.init(tensor=group.nranks) is hybrid and group is hybrid.get_model_parallel_group()
+    assert tp.init(**LAYOUTS[running_on]) is hybrid and group is hybrid.get_model_parallel_group()
     with pytest.raises(ValueError, match="already runs"):
         tp.init(tensor=1)
-    for peers in (group, hybrid.get_data_parallel_group()):
+    for kind in ("model", "data", "sharding", "pipe"):
+        peers = getattr(hybrid, f"get_{kind}_parallel_group")()
         found = tp.comm.gather(paddle.to_tensor([dist.get_rank()]), peers)
         assert found.tolist() == peers.ranks
 
 
-@pytest.mark.on(4)
+@pytest.mark.on(4, "plain")
 def test_later_groups_work_and_refuse_outsiders():
     pairs = [dist.new_group([0, 3]), dist.new_group([1, 2])]
     mine, other = pairs if dist.get_rank() in (0, 3) else reversed(pairs)
@@ -52,8 +75,12 @@ def test_later_groups_work_and_refuse_outsiders():
         tp.shard_range(4, other)
 
 
-@pytest.mark.on(2, 4, *HYBRID)
-@pytest.mark.parametrize("style", ["plain", "gathered", "sequence"])
+@pytest.mark.on(2, "plain")
+@pytest.mark.parametrize(
+    "style",
+    # On a GPU, and so on strict ranks, the gradient of fleet's `_c_split` has the wrong shape.
+    ["1d", pytest.param("gathered", marks=pytest.mark.on("plain")), "sequence"],
+)
 def test_fleets_own_layers_run(group, style):
     rng = np.random.default_rng(0)
     dense = [reference.leaf(rng.normal(size=shape)) for shape in [(8, 1, 4), (4, 8), (8, 4)]]

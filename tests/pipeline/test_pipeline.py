@@ -1,89 +1,38 @@
 """Pipelines with a tied, fused head, against the dense model on the full batch."""
 
-import threading
-
 import numpy as np
 import paddle
-import paddle.distributed as dist
 import pytest
 import torch
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import LayerDesc
 from paddle.distributed.fleet.utils import mix_precision_utils
 
-import paddle_tp as tp
 from paddle_tp import nn, pipeline
-from paddle_tp.comm.gloo import mailboxes
+from paddle_tp.state.entries import local_entries
 from support import reference
-from support.cases import assert_close, numbers, tensor
-from support.layouts import PIPELINES
+from support.cases import assert_close, tensor
+from support.staged import (
+    DEPTH,
+    IDS,
+    LABELS,
+    MASK,
+    Mix,
+    Penalty,
+    assert_step,
+    build,
+    dense_forward,
+    mine,
+    sgd,
+    stages,
+)
 
-pytestmark = pytest.mark.on(2, "data2", *PIPELINES)
-VOCAB, HIDDEN, DEPTH = 11, 6, 8
-RNG = np.random.default_rng(0)
-IDS = RNG.integers(VOCAB, size=(16, 5))
-LABELS = np.where(RNG.random((16, 5)) < 0.3, -100, RNG.integers(VOCAB, size=(16, 5)))
-LABELS[:4] = -100  # whole micro-batches in which nothing counts
-MASK = RNG.choice([0, 0.5, 1], (16, 5))
-
-
-class Mix(paddle.nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.up = nn.ColumnParallelLinear(HIDDEN, 7, gather_output=False)
-        self.down = nn.RowParallelLinear(7, HIDDEN, input_is_parallel=True)
-
-    def forward(self, x):
-        x = x.astype("float32")
-        return x + self.down(self.up(x).astype("float32").tanh()).astype("float32")
+pytestmark = pytest.mark.on(2, "pipeline2", "tensor2-pipeline2")
+REPLICATED = ("data2", "sharding2")
+EVERYTHING = "data2-tensor2-pipeline2"
 
 
-class Penalty(paddle.nn.Layer):
-    def forward(self, x):
-        return x, 0.1 * x.square().mean()
-
-
-def build(tied=True, extra=(), **options):
-    return pipeline.PipelineLM(
-        LayerDesc(nn.VocabParallelEmbedding, VOCAB, HIDDEN),
-        [*(LayerDesc(Mix) for _ in range(DEPTH)), *extra],
-        None if tied else LayerDesc(nn.ParallelLMHead, HIDDEN, VOCAB, has_bias=True),
-        **options,
-    )
-
-
-def dense_forward(model, ids=IDS):
-    """The dense parameters as float64 leaves, the last hidden states, and the logits."""
-    p = {name: reference.leaf(numbers(x)) for name, x in nn.dense_state_dict(model).items()}
-    x = p["embedding.weight"][ids]
-    for i in range(DEPTH):
-        inner = (x @ p[f"layers.{i}.up.weight"]).tanh()
-        x = x + inner @ p[f"layers.{i}.down.weight"] + p[f"layers.{i}.down.bias"]
-    if "head.weight" in p:
-        return p, x, x @ p["head.weight"] + p["head.bias"]
-    return p, x, x @ p["embedding.weight"].T
-
-
-def mine(*arrays):
-    group = fleet.get_hybrid_communicate_group().get_data_parallel_group()
-    return [tensor(x[slice(*tp.shard_range(len(x), group))]) for x in arrays]
-
-
-def assert_step(model, leaves, rate, tolerance=2e-5):
-    """Every rank's parameters, both copies of a tied one too, took this gradient step."""
-    for name, entry in nn.state.local_entries(model).items():
-        expected = leaves[name].detach().numpy() - rate * reference.gradient(leaves[name])
-        assert_close(entry.placement.join(entry.tensor.detach()), expected, tolerance, name)
-
-
-def sgd(model, **options):
-    return paddle.optimizer.SGD(1.0, model.parameters(), **options)
-
-
-def stages():
-    return fleet.get_hybrid_communicate_group().get_pipe_parallel_world_size()
-
-
+@pytest.mark.on(2, *REPLICATED, "pipeline2", "pipeline4", "tensor2-pipeline2", "plain")
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_loss_is_the_mean_over_all_valid_tokens(tied):
     model = build(tied, [LayerDesc(Penalty)])
@@ -117,6 +66,7 @@ def check_fleet_step(model, micro_batches, wrap=lambda optimizer: optimizer, tol
     return runner
 
 
+@pytest.mark.on(2, *REPLICATED, "pipeline2", "tensor2-pipeline2", EVERYTHING)
 def test_fleets_clipping_counts_the_tied_weight_once():
     check_fleet_step(build(), 2)
 
@@ -124,12 +74,13 @@ def test_fleets_clipping_counts_the_tied_weight_once():
 @pytest.mark.on("pipeline4")
 @pytest.mark.parametrize("micro_batches", [4, 8])
 def test_interleaved_schedules(micro_batches):
-    model = build(num_virtual_pipeline_stages=2)
+    model = build(depth=8, num_virtual_pipeline_stages=2)
     runner = check_fleet_step(model, micro_batches)
     expected = reference.cross_entropy(dense_forward(model)[2], LABELS)
     assert_close(runner.evaluate(*mine(IDS, LABELS)).loss, expected)
 
 
+@pytest.mark.on("data2", "tensor2-pipeline2")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_weights_with_main_grad(dtype):
     model = build()
@@ -138,27 +89,29 @@ def test_half_precision_weights_with_main_grad(dtype):
     leaves, _, logits = dense_forward(model)
     expected = reference.cross_entropy(logits, LABELS)
     expected.backward()
-    tolerance = {"bfloat16": 2**-4, "float16": 2**-7}[dtype]  # activations round in 16 layers
+    tolerance = {"bfloat16": 2**-4, "float16": 2**-7}[dtype]  # activations round in 8 layers
     assert_close(
         pipeline.Runner(model, 2).forward_backward(*mine(IDS, LABELS)), expected, tolerance
     )
-    for name, entry in nn.state.local_entries(model).items():
+    for name, entry in local_entries(model).items():
         assert entry.tensor.grad is None and entry.tensor.main_grad.dtype == paddle.float32
         assert_close(
             entry.placement.join(entry.tensor.main_grad), leaves[name].grad, tolerance, name
         )
 
 
+@pytest.mark.on("data2", "pipeline2", "plain")
 def test_float16_gradients_without_main_grad_are_summed_rightly():
     model = build()
     model.to(dtype="float16")
     leaves, _, logits = dense_forward(model)
     reference.cross_entropy(logits, LABELS).backward()
     pipeline.Runner(model).forward_backward(*mine(IDS, LABELS))
-    for name, entry in nn.state.local_entries(model).items():
+    for name, entry in local_entries(model).items():
         assert_close(entry.placement.join(entry.tensor.grad), leaves[name].grad, 2**-7, name)
 
 
+@pytest.mark.on("data2", "pipeline2", "pipeline4")
 def test_a_frozen_first_stage_leaves_nobody_waiting():
     model = build()
     for prefix, part in model.named_parts().items():
@@ -167,17 +120,20 @@ def test_a_frozen_first_stage_leaves_nobody_waiting():
     leaves, _, logits = dense_forward(model)
     reference.cross_entropy(logits, LABELS).backward()
     pipeline.Runner(model, 2).forward_backward(*mine(IDS, LABELS))
-    for name, entry in nn.state.local_entries(model).items():
+    for name, entry in local_entries(model).items():
         if entry.tensor.trainable:
             assert_close(entry.placement.join(entry.tensor.grad), leaves[name].grad)
         else:
             assert entry.tensor.grad is None
 
 
+@pytest.mark.on(*REPLICATED, "tensor2-pipeline2")
 def test_evaluation_under_a_mask():
     model = build()
     logits = dense_forward(model)[2].detach()
-    labels = np.where(RNG.random(IDS.shape) < 0.75, logits.argmax(-1).numpy(), LABELS)
+    labels = np.where(
+        np.random.default_rng(1).random(IDS.shape) < 0.75, logits.argmax(-1).numpy(), LABELS
+    )
     mask = MASK * (np.arange(16) != 7)[:, None]
     result = pipeline.Runner(model, 2, label_smoothing=0.5).evaluate(*mine(IDS, labels, mask))
     counts, right = (labels != -100) & (mask != 0), logits.argmax(-1).numpy() == labels
@@ -190,6 +146,7 @@ def test_evaluation_under_a_mask():
     assert model.training and all(p.grad is None for p in model.parameters())
 
 
+@pytest.mark.on("pipeline4", "tensor2-pipeline2")
 def test_a_dense_state_reaches_both_copies_of_the_tied_weight():
     model = build()
     state = {
@@ -203,6 +160,7 @@ def test_a_dense_state_reaches_both_copies_of_the_tied_weight():
     )
 
 
+@pytest.mark.on("data2", "tensor2-pipeline2")
 def test_bad_input_fails_on_every_stage():
     runner = pipeline.Runner(build(), 2)
     with pytest.raises(ValueError, match="labels holds 11"):
@@ -213,12 +171,30 @@ def test_bad_input_fails_on_every_stage():
         runner.forward_backward(tensor(IDS[:3]), tensor(LABELS[:3]))
     if stages() > 1:
         with pytest.raises(
-            ValueError, match=f"9 Mix layers cannot be divided evenly among {stages()}"
+            ValueError, match=f"5 Mix layers cannot be divided evenly among {stages()}"
         ):
             build(extra=[LayerDesc(Mix)])
     assert runner.evaluate(*mine(IDS, LABELS)).tokens == (LABELS != -100).sum()
 
 
+@pytest.mark.on("pipeline2")
+def test_bad_options_fail_on_every_stage_before_a_step():
+    model = build()
+    with pytest.raises(TypeError, match="top_k is not an option"):
+        pipeline.Runner(model, top_k=5)
+    with pytest.raises(TypeError, match="metrics cannot be given"):
+        pipeline.Runner(model, metrics=True)
+    with pytest.raises(ValueError, match="backend='cuda' cannot run"):
+        pipeline.Runner(model, backend="cuda")
+    with pytest.raises(ValueError, match="micro_batches must be the same on every rank"):
+        pipeline.Runner(model, 1 + pipeline.is_last_stage())
+    with pytest.raises(ValueError, match="fewer than vocab_size=12"):
+        pipeline.Runner(model, vocab_size=12).forward_backward(*mine(IDS, LABELS))
+    with pytest.raises(ValueError, match="class_weight"):
+        pipeline.Runner(model, class_weight=paddle.ones([12])).forward_backward(*mine(IDS, LABELS))
+
+
+@pytest.mark.on(2, "pipeline4", "plain")
 def test_tensors_travel_from_the_last_stage():
     values = np.arange(6.0).reshape(2, 3)
     x = tensor(values, "bfloat16", strided=True) if pipeline.is_last_stage() else None
@@ -231,25 +207,29 @@ def test_tensors_travel_from_the_last_stage():
         assert copied is None
 
 
-@pytest.mark.on("pipeline2")
-def test_a_stage_that_runs_ahead_queues_only_so_much():
-    group = fleet.get_hybrid_communicate_group().get_pipe_parallel_group()
-    count, sent = 3 * mailboxes.QUEUED_MESSAGES, []
+@pytest.mark.on(*REPLICATED, "pipeline2", EVERYTHING)
+@pytest.mark.parametrize("main_grad", [False, True])
+def test_gradients_add_up_over_calls(main_grad):
+    model = build()
+    if main_grad:
+        mix_precision_utils.MixPrecisionLayer(model, "bfloat16")
+    runner = pipeline.Runner(model, 2)
+    leaves, _, logits = dense_forward(model)
+    for labels in (LABELS, IDS, LABELS[::-1].copy()):
+        reference.cross_entropy(logits, labels).backward(retain_graph=True)
+        runner.forward_backward(*mine(IDS, labels))
+    for name, entry in local_entries(model).items():
+        gradient = entry.tensor.main_grad if main_grad else entry.tensor.grad
+        assert_close(entry.placement.join(gradient), leaves[name].grad, what=name)
 
-    def send_all():
-        for i in range(count):
-            dist.isend(paddle.full([2], i), 1, group).wait()
-            sent.append(i)
 
-    if group.rank == 0:
-        (sender := threading.Thread(target=send_all)).start()
-        sender.join(1)
-        assert len(sent) <= mailboxes.QUEUED_MESSAGES + 1
-        dist.barrier()
-        sender.join()
-    else:
-        dist.barrier()
-        buffers = paddle.zeros([2, count])
-        for task in reversed([dist.irecv(buffers[:, i], 0, group) for i in range(count)]):
-            task.wait()
-        assert buffers.tolist() == [list(range(count))] * 2
+@pytest.mark.on(*REPLICATED, "pipeline2")
+def test_train_batch_steps_on_what_earlier_calls_added():
+    model = build()
+    runner, optimizer = pipeline.Runner(model, 2), fleet.distributed_optimizer(sgd(model))
+    for _ in range(2):
+        leaves, _, logits = dense_forward(model)
+        sum(reference.cross_entropy(logits, labels) for labels in (IDS, LABELS)).backward()
+        runner.forward_backward(*mine(IDS, IDS))
+        runner.train_batch(*mine(IDS, LABELS), optimizer=optimizer)
+        assert_step(model, leaves, 1)

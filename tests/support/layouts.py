@@ -3,6 +3,7 @@
 import math
 
 # The keywords of `paddle_tp.init`. "1" is the process that pytest runs in, without `init`.
+# All ranks are strict, so they behave as NCCL ranks do, except those of "plain".
 LAYOUTS = {
     "2": {"tensor": 2},
     "3": {"tensor": 3},
@@ -18,9 +19,9 @@ LAYOUTS = {
     "tensor2-pipeline2": {"tensor": 2, "pipeline": 2},
     "data2-pipeline2": {"data": 2, "pipeline": 2},
     "data2-tensor2-pipeline2": {"data": 2, "tensor": 2, "pipeline": 2},
+    "tensor4-pipeline2": {"tensor": 4, "pipeline": 2},
+    "plain": {"tensor": 2, "pipeline": 2},
 }
-
-PIPELINES = [name for name in LAYOUTS if "pipeline" in name]
 
 
 def ranks_of(layout):
@@ -31,4 +32,4 @@ def start(layout):
     """What each rank of a launch does before its first test."""
     import paddle_tp as tp
 
-    tp.init(**LAYOUTS[layout])
+    tp.init(**LAYOUTS[layout], strict=layout != "plain")

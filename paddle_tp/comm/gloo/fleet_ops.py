@@ -8,9 +8,14 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.groups import Group, core, default_group, wrap_model_parallel_op
-from paddle_tp._paddle.tensors import computable
+from paddle_tp._paddle.tensors import check_tensor, computable
 from paddle_tp.comm import collectives, transport
+from paddle_tp.comm.gloo.mailboxes import Task, finished_task
 from paddle_tp.comm.groups import is_gloo
+
+# The dtypes of paddle/phi/kernels/gpu/c_softmax_with_cross_entropy_kernel.cu.
+_GPU_LOGITS = ("float32", "float64", "float16")
+_GPU_LABELS = ("int64", "int32")
 
 
 def install() -> None:
@@ -52,8 +57,11 @@ def _cross_entropy_on_gloo(native: Callable[..., Any]) -> Callable[..., Any]:
         ignore_index: int = -100,
     ) -> Any:
         ranks = group or default_group()
-        if not (ranks.is_member() and is_gloo(ranks)):
+        if not ranks.is_member():
             return native(logits, label, group, return_softmax, ignore_index)
+        if not is_gloo(ranks):
+            check_tensor("On a GPU, ParallelCrossEntropy's logits", logits, _GPU_LOGITS)
+            check_tensor("On a GPU, ParallelCrossEntropy's label", label, _GPU_LABELS)
         loss, softmax = _cross_entropy(logits, label, ranks, ignore_index, return_softmax)
         return (loss, softmax) if return_softmax else loss
 
@@ -95,19 +103,9 @@ def _equal(x: Tensor, group: Group) -> list[int]:
     return [x.shape[-1]] * group.nranks
 
 
-class _Done:
-    """A finished task: gloo's collectives are all synchronous."""
-
-    def wait(self) -> bool:
-        return True
-
-    def is_completed(self) -> bool:
-        return True
-
-
 def _reduce_scatter_tensor(
     process_group: Any, out: Tensor, x: Tensor, op: Any, sync_op: bool = True
-) -> _Done:
+) -> Task:
     if op != core.ReduceOp.SUM:
         raise NotImplementedError(f"On CPU ranks reduce_scatter can only sum, got {op}.")
     ranks = process_group.size()
@@ -116,4 +114,4 @@ def _reduce_scatter_tensor(
         x.detach(), group, 0, [x.shape[0] // ranks] * ranks
     ).wait()
     out.copy_(part, False)
-    return _Done()
+    return finished_task()

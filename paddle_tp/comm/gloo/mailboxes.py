@@ -1,70 +1,81 @@
-"""Point-to-point calls between pipeline stages on gloo, which fleet's schedules can use.
+"""Point-to-point calls on gloo that fleet's pipeline schedules can use.
 
 Gloo's `isend` blocks until the peer receives, and it numbers the calls of a group, so a chain of
-stages in one group deadlocks. Here each direction between two neighbours has a group of its own,
-and a thread that sends from a bounded queue.
+stages in one group deadlocks. Here each direction between two ranks has a group of its own, and a
+thread that sends from a bounded queue.
 """
 
 import atexit
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from queue import Queue
 from typing import Any
 
 import paddle
-import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_tp._paddle.groups import Group, replace_process_group
+from paddle_tp.comm.gloo import stores
 
 QUEUED_MESSAGES = 32  # a stage that is further ahead than this waits
 _EXIT_SECONDS = 30
 
 
-def install(hybrid: Any) -> None:
-    """Give the pipeline group new `send` and `recv`. Every rank must call this."""
-    stages, rank = hybrid.get_pipe_parallel_group(), dist.get_rank()
-    outboxes, inboxes = {}, {}
-    for ring in hybrid.topology().get_comm_list("pipe"):
-        forward = set(zip(ring, ring[1:] + ring[:1], strict=True))
-        for source, target in sorted(forward | {(b, a) for a, b in forward}):
-            link = dist.new_group([source, target])
-            if rank == source:
-                outboxes[stages.ranks.index(target)] = _Outbox(link)
-            elif rank == target:
-                inboxes[stages.ranks.index(source)] = _Inbox(link)
-    replace_process_group(stages, _Stages(stages.process_group, outboxes, inboxes))
+class Mailboxes:
+    """This rank's connections to other ranks of the group called `name`."""
+
+    def __init__(self, name: str, rank: int) -> None:
+        self._name, self._rank = name, rank
+        self._outboxes: dict[int, _Outbox] = {}
+        self._inboxes: dict[int, Any] = {}
+
+    def connect(self, peers: Iterable[int]) -> None:
+        """Wait until each new peer connects too. Their order keeps a ring from deadlocking."""
+        for peer in sorted(set(peers) - set(self._inboxes)):
+            for source, target in sorted([(self._rank, peer), (peer, self._rank)]):
+                link = stores.link(f"{self._name}/{source}>{target}", int(target == self._rank))
+                if source == self._rank:
+                    self._outboxes[peer] = _Outbox(link)
+                else:
+                    self._inboxes[peer] = link
+
+    def post(self, peer: int, message: Sequence[Tensor]) -> None:
+        """Queue contiguous tensors that nobody will change."""
+        self.connect([peer])
+        self._outboxes[peer].post(message)
+
+    def receive(self, peer: int, x: Tensor) -> None:
+        """Fill the contiguous `x` with the peer's next tensor."""
+        self.connect([peer])
+        if 0 not in x.shape:
+            self._inboxes[peer].recv(x, 0, True)
 
 
 class _Outbox:
-    def __init__(self, link: Group) -> None:
+    def __init__(self, link: Any) -> None:
         self.link = link
-        self.queue: Queue[Tensor] = Queue(QUEUED_MESSAGES)
+        self.queue: Queue[Sequence[Tensor]] = Queue(QUEUED_MESSAGES)
         self.error: Exception | None = None
         threading.Thread(target=self._deliver, daemon=True).start()
         atexit.register(self._flush)
 
-    def post(self, x: Tensor) -> "_Outbox":
-        self.wait()
-        self.queue.put(x.detach().contiguous().clone())
-        return self
-
-    def wait(self) -> None:
-        """The sender's tensor is free again at once, so this only reports a lost peer."""
+    def post(self, message: Sequence[Tensor]) -> None:
         if self.error is not None:
             raise self.error
+        self.queue.put([x for x in message if 0 not in x.shape])
 
     def _deliver(self) -> None:
         while True:
-            x = self.queue.get()
-            try:
-                if self.error is None and 0 not in x.shape:
-                    self.link.process_group.send(x, 1 - self.link.rank, True)
-            except Exception as error:
-                self.error = error
-            del x
+            self._send(self.queue.get())
             self.queue.task_done()
+
+    def _send(self, message: Sequence[Tensor]) -> None:
+        try:
+            for x in message if self.error is None else ():
+                self.link.send(x, 1, True)
+        except Exception as error:
+            self.error = error
 
     def _flush(self) -> None:
         deadline = time.monotonic() + _EXIT_SECONDS
@@ -72,59 +83,56 @@ class _Outbox:
             time.sleep(0.01)
 
 
-class _Inbox:
-    """Receives happen at `wait()`, in the order in which they were posted."""
+class Task:
+    """A call that ends at `wait()`, after the calls that are before it in its `stream`."""
 
-    def __init__(self, link: Group) -> None:
-        self.link = link
-        self.posted: deque[Tensor] = deque()
-        self.received = 0
+    def __init__(self, stream: "deque[Task]", finish: Callable[[], None] = lambda: None) -> None:
+        self._stream = stream
+        self._finish: Callable[[], None] | None = finish
+        stream.append(self)
 
-    def post(self, x: Tensor) -> "_Receipt":
-        self.posted.append(x)
-        return _Receipt(self, self.received + len(self.posted))
+    @property
+    def in_flight(self) -> bool:
+        return self._finish is not None
 
-    def receive(self, count: int) -> None:
-        while self.received < count:
-            x = self.posted.popleft().detach()
-            if 0 not in x.shape:
-                packed = x if x.is_contiguous() else paddle.empty(x.shape, x.dtype)
-                self.link.process_group.recv(packed, 1 - self.link.rank, True)
-                if packed is not x:
-                    x[...] = packed
-            self.received += 1
+    def wait(self, timeout: Any = None) -> bool:
+        while self.in_flight:
+            first = self._stream.popleft()
+            finish, first._finish = first._finish, None
+            assert finish is not None
+            finish()
+        return True
 
-
-class _Receipt:
-    def __init__(self, inbox: _Inbox, number: int) -> None:
-        self.inbox, self.number = inbox, number
-
-    def wait(self) -> None:
-        self.inbox.receive(self.number)
+    synchronize = is_completed = wait
 
 
-class _Stages:
-    """The pipeline's process group, with mailboxes between neighbours."""
+def finished_task() -> Task:
+    (task := Task(deque())).wait()
+    return task
 
-    def __init__(self, gloo: Any, outboxes: dict[int, _Outbox], inboxes: dict[int, _Inbox]) -> None:
-        self.gloo, self.outboxes, self.inboxes = gloo, outboxes, inboxes
+
+class BufferedGroup:
+    """A gloo process group whose `send` and `recv` go through mailboxes."""
+
+    def __init__(self, gloo: Any, name: str) -> None:
+        self.gloo, self.mailboxes = gloo, Mailboxes(name, gloo.rank())
+        self._receipts: dict[int, deque[Task]] = defaultdict(deque)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.gloo, name)
 
-    def send(self, x: Tensor, target: int, sync_op: bool = True) -> _Outbox:
-        return self.outboxes[self._neighbour(target)].post(x)
+    def send(self, x: Tensor, target: int, sync_op: bool = True) -> Task:
+        self.mailboxes.post(target, [x.detach().contiguous().clone()])
+        return finished_task()
 
-    def recv(self, x: Tensor, source: int, sync_op: bool = True) -> _Receipt:
-        receipt = self.inboxes[self._neighbour(source)].post(x)
+    def recv(self, x: Tensor, source: int, sync_op: bool = True) -> Task:
+        def receive() -> None:
+            packed = x if x.is_contiguous() else paddle.empty(x.shape, x.dtype)
+            self.mailboxes.receive(source, packed)
+            if packed is not x:
+                x.detach()[...] = packed
+
+        task = Task(self._receipts[source], receive)
         if sync_op:
-            receipt.wait()
-        return receipt
-
-    def _neighbour(self, stage: int) -> int:
-        if stage not in self.inboxes:
-            raise NotImplementedError(
-                f"On CPU ranks a stage reaches only its neighbours, {sorted(self.inboxes)}, "
-                f"not stage {stage}."
-            )
-        return stage
+            task.wait()
+        return task

@@ -1,0 +1,183 @@
+"""Keeps Paddle's distributed wrappers from destroying what differs between tensor-parallel ranks.
+
+They assume that those ranks hold equal inputs and activations, and some that they hold equal
+weights. Token slices and shards break both assumptions. The guards are the same on every device.
+`init` installs them, and so does the first Layer of this package, under the user's `fleet.init`.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
+from paddle.utils import flatten
+
+from paddle_tp._paddle import fleet_wrappers
+from paddle_tp._paddle.groups import Group, default_group, hybrid_group
+from paddle_tp._paddle.modes import in_static_graph
+from paddle_tp.comm.agreement import Agreement
+from paddle_tp.comm.groups import check_group, tensor_parallel_group
+from paddle_tp.comm.placement import placement_of
+from paddle_tp.comm.unchecked import is_unchecked
+
+# On fleet's tensor-parallel group: the latest inputs, before and after fleet's broadcast.
+_BROADCAST = "paddle_tp_broadcast_inputs"
+_Original = Callable[..., Any]
+
+
+def install(*, on_every_rank: bool = False) -> None:
+    """`on_every_rank` promises that all ranks of the job call this, so that a guard may talk."""
+    if paddle.distributed.get_world_size() == 1:
+        return
+    fleet_wrappers.intercept("DataParallel", _data_parallel)
+    fleet_wrappers.intercept("sharding stage 2", _sharding_stage_2)
+    fleet_wrappers.intercept("sharding stage 3", _sharding_stage_3)
+    fleet_wrappers.intercept("broadcast of parameters", _broadcast_parameters)
+    fleet_wrappers.intercept("broadcast of inputs", _broadcast_inputs)
+    fleet_wrappers.intercept("exchange between stages", _exchange_between_stages)
+    if on_every_rank:
+        fleet_wrappers.intercept("PipelineParallel", _pipeline_parallel)
+
+
+def check_token_slices() -> None:
+    """For an op whose ranks hold different tokens: raise if fleet is set to mix them up.
+
+    It is free, except that the first call after a broadcast of inputs compares them on the host.
+    """
+    if in_static_graph() or (group := tensor_parallel_group()) is None:
+        return
+    install()
+    if fleet_wrappers.sends_partially():
+        raise ValueError(
+            "The tensor-parallel ranks hold different tokens, but fleet's pipeline would splice "
+            "their activations into one. Set strategy.pipeline_configs = "
+            '{"enable_partial_send_recv": False}, or use paddle_tp.pipeline.Runner.'
+        )
+    pairs = vars(group).pop(_BROADCAST, None)
+    if pairs is None or is_unchecked():
+        return
+    with Agreement(group, "an op on token slices"):
+        if any(old.numpy().tobytes() != new.numpy().tobytes() for old, new in pairs):
+            raise ValueError(
+                "This op takes each rank's own tokens, but fleet.distributed_model has replaced "
+                "the model's inputs with those of the first rank. Set "
+                'strategy.hybrid_configs["mp_configs"].need_broadcast_data = False.'
+            )
+
+
+def _takes_token_slices(model: paddle.nn.Layer) -> bool:
+    layers = model.sublayers(include_self=True)
+    return any(getattr(layer, "takes_token_slices", False) for layer in layers)
+
+
+def _broadcast_inputs(broadcast: _Original, wrapper: Any, /, *inputs: Any, **keywords: Any) -> None:
+    """Skip it for Layers on token slices. Otherwise keep evidence for `check_token_slices`."""
+    if not fleet_wrappers.broadcasts_inputs(wrapper):
+        return
+    if "takes_token_slices" not in vars(wrapper):
+        wrapper.takes_token_slices = _takes_token_slices(wrapper)
+    if wrapper.takes_token_slices:
+        return
+    tensors = [x for x in flatten([inputs, keywords]) if isinstance(x, Tensor) and x.size]
+    before = [x.detach().clone() for x in tensors]
+    broadcast(wrapper, *inputs, **keywords)
+    if (group := tensor_parallel_group()) is not None:
+        vars(group)[_BROADCAST] = list(
+            zip(before, [x.detach().clone() for x in tensors], strict=True)
+        )
+
+
+def _pipeline_parallel(
+    build: _Original, engine: Any, layers: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Send whole tensors if any stage works on token slices."""
+    build(engine, layers, *args, **kwargs)
+    if fleet_wrappers.sends_partially():
+        stages = check_group(hybrid_group().get_pipe_parallel_group())
+        with Agreement(stages, "fleet.distributed_model") as agreement:
+            agreement.tell(int(_takes_token_slices(layers)))
+        fleet_wrappers.set_partial_sends(not any(sliced for (sliced,) in agreement.told))
+
+
+def _exchange_between_stages(
+    exchange: _Original, tensor_send_next: Any, tensor_send_prev: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """NCCL sends only contiguous tensors, and a stage may end, or begin, with a transpose."""
+
+    def packed(sent: Any) -> Any:
+        if isinstance(sent, tuple):
+            return tuple(map(packed, sent))
+        return sent if sent is None or sent.is_contiguous() else sent.detach().contiguous()
+
+    return exchange(packed(tensor_send_next), packed(tensor_send_prev), *args, **kwargs)
+
+
+def _data_parallel(
+    build: _Original, wrapper: Any, layers: paddle.nn.Layer, *args: Any, **kwargs: Any
+) -> None:
+    """Start from the weights of the first rank of `group`, and not from those of rank 0."""
+    divided = isinstance(layers, PipelineLayer) or any(map(_shard_groups, layers.parameters()))
+    if not (divided and paddle.distributed.is_initialized()):
+        return build(wrapper, layers, *args, **kwargs)
+    group = _argument(args, 4, kwargs, "group") or default_group()
+    if group.nranks == 1:  # Paddle's reducer would crash, since such a group has no process group
+        return build(wrapper, layers, fleet_wrappers.one_replica())
+    _refuse_mixing("DataParallel", layers.parameters(), group)
+    if isinstance(layers, PipelineLayer) and _overlap(
+        hybrid_group().get_pipe_parallel_group(), group
+    ):
+        raise ValueError(
+            f"DataParallel would make ranks {group.ranks} hold equal weights, but they are "
+            "different pipeline stages. Use fleet.distributed_model."
+        )
+    with fleet_wrappers.data_parallel_syncing_over(group):
+        return build(wrapper, layers, *args, **kwargs)
+
+
+def _sharding_stage_2(build: _Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    parameters = [x for x in flatten(_argument(args, 0, kwargs, "params")) if isinstance(x, Tensor)]
+    _refuse_mixing("Sharding stage 2", parameters, _argument(args, 2, kwargs, "group"))
+    build(optimizer, *args, **kwargs)
+
+
+def _sharding_stage_3(build: _Original, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    parameters = _argument(args, 0, kwargs, "layer").parameters()
+    _refuse_mixing("Sharding stage 3", parameters, _argument(args, 2, kwargs, "group"))
+    build(wrapper, *args, **kwargs)
+
+
+def _broadcast_parameters(broadcast: _Original, *args: Any, **kwargs: Any) -> None:
+    """Fleet skips shards only when it broadcasts over its own tensor-parallel group."""
+    if not _argument(args, 3, kwargs, "is_model_parallel"):
+        parameters = _argument(args, 0, kwargs, "model").parameters()
+        _refuse_mixing("Fleet", parameters, _argument(args, 1, kwargs, "comm_group"))
+    broadcast(*args, **kwargs)
+
+
+def _refuse_mixing(wrapper: str, parameters: Iterable[Tensor], group: Group | None) -> None:
+    """Raise if two ranks of `group`, which is all ranks if None, hold different shards."""
+    for parameter in parameters:
+        for holders in () if getattr(parameter, "no_sync", False) else _shard_groups(parameter):
+            if _overlap(holders, replicas := group or default_group()):
+                raise ValueError(
+                    f"{wrapper} would make ranks {replicas.ranks} hold equal weights, but ranks "
+                    f"{holders.ranks} hold different shards of {parameter.name}. Replicas need a "
+                    "group of their own: start with paddle_tp.init(tensor=...), and pass the "
+                    "data-parallel or sharding group of its result."
+                )
+
+
+def _shard_groups(parameter: Tensor) -> list[Group]:
+    if (placement := placement_of(parameter)) is not None:
+        return placement.groups
+    group = tensor_parallel_group() if getattr(parameter, "is_distributed", False) else None
+    return [] if group is None else [group]
+
+
+def _overlap(first: Group, second: Group) -> bool:
+    return len(set(first.ranks) & set(second.ranks)) > 1
+
+
+def _argument(args: tuple[Any, ...], position: int, kwargs: dict[str, Any], name: str) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name)

@@ -1,0 +1,99 @@
+"""Under fleet's GPU defaults, Paddle's wrappers keep each rank's tokens and shards, or refuse."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
+    GroupShardedOptimizerStage2,
+)
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+from paddle.distributed.fleet.utils import hybrid_parallel_util
+
+import paddle_tp as tp
+from support.cases import assert_close, tensor
+
+pytestmark = pytest.mark.on(2)
+X = np.random.default_rng(0).normal(size=(2, 3, 4))  # each rank's tokens
+
+
+class Calls(paddle.nn.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_layers_on_token_slices_get_each_ranks_own_input(group):
+    dense = paddle.nn.Linear(4, 6, bias_attr=False)
+    layer = tp.nn.ColumnParallelLinear.from_dense(
+        dense, sequence_parallel=True, gather_output=False
+    )
+    y = fleet.distributed_model(layer)(tensor(X[group.rank]))
+    assert_close(tp.comm.gather(y, group, -1), X.reshape(6, 4) @ dense.weight.numpy())
+
+
+def test_other_models_still_get_the_first_ranks_input(group):
+    dense = paddle.nn.Linear(4, 6, bias_attr=False)
+    layer = tp.nn.ColumnParallelLinear.from_dense(dense, gather_output=True)
+    model = fleet.distributed_model(layer)
+    assert_close(model(tensor(X[group.rank])), X[0] @ dense.weight.numpy())
+    model(tensor(X[0]))
+
+
+@pytest.mark.parametrize("op", ["all_gather", "linear", "loss"])
+def test_an_op_on_token_slices_refuses_inputs_that_were_overwritten(group, op):
+    weight, sliced = paddle.ones([4, 2]), {"group": group, "sequence_parallel": True}
+    function = {
+        "all_gather": lambda x: tp.comm.all_gather(x, group),
+        "linear": lambda x: tp.ops.column_parallel_linear(x, weight, None, **sliced),
+        "loss": lambda x: tp.linear_cross_entropy(x, weight, paddle.zeros([6], "int64"), **sliced),
+    }[op]
+    model = fleet.distributed_model(Calls(function))
+    with pytest.raises(ValueError, match="need_broadcast_data = False"):
+        model(tensor(X[group.rank]))
+    assert_close(model(tensor(X[0])), function(tensor(X[0])).numpy())
+
+
+@pytest.mark.on(2, "sharding2-tensor2")
+@pytest.mark.parametrize("layers", [tp.nn, fleet.meta_parallel], ids=["ours", "fleets"])
+def test_data_parallel_keeps_the_shards(group, layers):
+    hybrid = fleet.get_hybrid_communicate_group()
+    replicas = hybrid.get_sharding_parallel_group()
+    if replicas.nranks == 1:
+        replicas = hybrid.get_data_parallel_group()
+    layer = layers.ColumnParallelLinear(4, 6, has_bias=False, gather_output=False)
+    layer.weight.set_value(paddle.full([4, 3], dist.get_rank()))
+    model = paddle.DataParallel(layer, group=replicas)
+    assert_close(layer.weight, np.full((4, 3), group.rank), 0)
+    model(tensor(X[max(replicas.rank, 0)])).sum().backward()
+    expected = X[: replicas.nranks].sum(1).mean(0)
+    assert_close(layer.weight.grad, np.repeat(expected[:, None], 3, 1))
+
+
+def test_wrappers_that_would_mix_shards_are_refused(group):
+    layer = tp.nn.RowParallelLinear(4, 6)
+    before, parameters = layer.weight.numpy(), layer.parameters()
+    optimizer = paddle.optimizer.SGD(1.0, parameters)
+    for wrap in (
+        lambda: paddle.DataParallel(layer),
+        lambda: paddle.DataParallel(layer, None, 25, 1, False, group),
+        lambda: GroupShardedOptimizerStage2(parameters, optimizer, group=group),
+        lambda: GroupShardedStage3(layer, optimizer),
+    ):
+        with pytest.raises(ValueError, match="hold different shards"):
+            wrap()
+    assert_close(layer.weight, before, 0)
+
+
+@pytest.mark.on("data2")
+def test_shards_over_fleets_data_group_are_refused():
+    hybrid = fleet.get_hybrid_communicate_group()
+    layer = tp.nn.RowParallelLinear(4, 6, mp_group=hybrid.get_data_parallel_group())
+    with pytest.raises(ValueError, match="hold different shards"):
+        fleet.distributed_model(layer)
+    with pytest.raises(ValueError, match="hold different shards"):
+        hybrid_parallel_util.broadcast_dp_parameters(layer, hybrid)
