@@ -19,6 +19,7 @@ plugins:
             docstring_style: google
             docstring_options:
               warn_unknown_params: false
+            filters: ["!^_"]
             inherited_members: true
             members_order: alphabetical
             merge_init_into_class: true
