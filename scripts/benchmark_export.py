@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from paddle_tp._tools.launch import Report, launch
-from paddle_tp._tools.measure import MIB, Problem, Step, measure
+from paddle_tp._tools.measure import MIB, Problem, Workload, measure
 
 TOKENS, HIDDEN, VOCAB = 8192, 576, 49152
 
@@ -43,12 +43,12 @@ def score(settings: dict[str, Any], report: Report) -> None:
     inputs = [paddle.to_tensor(data[name]) for name in ("hidden", "labels")]
     if settings["way"] == "jit.load":
         loaded = paddle.jit.load(prefix)
-        step = Step(lambda: outputs.append(loaded(*inputs)), 0)
+        step = Workload(lambda: outputs.append(loaded(*inputs)), 0)
     else:
         predictor = inference.create_predictor(
             inference.Config(f"{prefix}.json", f"{prefix}.pdiparams")
         )
-        step = Step(lambda: outputs.extend(predictor.run(inputs)), 0)
+        step = Workload(lambda: outputs.extend(predictor.run(inputs)), 0)
     result = measure(step, 1)
     report(result | {"error": float(np.abs(outputs[0].numpy() - data["eager"]).max())})
 

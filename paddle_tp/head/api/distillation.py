@@ -89,7 +89,7 @@ def linear_distillation(
         HeadTensors(fixed_hidden, fixed_weight, fixed_bias, scoring, "teacher_"),
     ]
     targets = Targets(labels, token_weight, needs_labels=False)
-    plan = make_plan(Call("linear_distillation", heads, targets, options, buffers=2), group)
+    plan = make_plan(Call("linear_distillation", heads, targets, options), group)
     kind, labels = (
         Divergence(plan.options.own.teacher_share),
         plan.backend.upload(plan.tokens.labels),

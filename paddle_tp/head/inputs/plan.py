@@ -40,7 +40,7 @@ class Call(Generic[G]):
     heads: Sequence[HeadTensors]  # the student's, and perhaps a teacher's
     targets: Targets
     options: Options[G]
-    buffers: int = 1  # arrays of a chunk's size that the objective holds at once
+    buffers: int = 1  # arrays of a chunk's size that the objective holds for each head
     random: bool = False  # whether the objective needs a seed
 
 
@@ -170,7 +170,7 @@ def _report(call: Call, backend: PaddleBackend, compared: bool) -> RankReport:
     buffers = call.buffers
     if isinstance(backend, PortableBackend) and not _needs_only_softmax(call):
         buffers *= TEMPORARIES
-    budget = max(backend.chunk_tokens(head.columns or 1) // buffers, 1)
+    budget = max(backend.chunk_tokens((head.columns or 1) * len(call.heads)) // buffers, 1)
     return RankReport(
         head.columns,
         call.heads[-1].columns,
