@@ -88,7 +88,7 @@ def test_a_student_learns_a_stored_teacher(group, tmp_path):
     assert losses[-1] < losses[0] / 20
 
 
-@pytest.mark.on(1, 2, "data2-tensor4")
+@pytest.mark.on(1, 2, "data2-tensor2-pipeline2")
 def test_accumulated_training_equals_the_full_batch(group):
     rng = np.random.default_rng(0)
     ids = rng.integers(13, size=(6, 2, 9))

@@ -14,7 +14,7 @@ import paddle
 from paddle_tp._paddle.autograd import needs_gradient
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import device_type, dtype_name, in_static_graph
-from paddle_tp.comm import transport
+from paddle_tp.comm import guards, transport
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.groups import GroupArgument, resolve_group
 from paddle_tp.comm.unchecked import is_unchecked
@@ -95,6 +95,8 @@ def make_plan(call: Call[G], group: GroupArgument) -> Plan[G]:
     checked = _check_together(call, group)
     call, backend, reports = checked.call, checked.backend, checked.reports
     sharding = call.options.sharding
+    if sharding.sequence_parallel:
+        guards.check_token_slices()
 
     shard, widths = find_shard(call.heads, reports, sharding.vocab_size, group, backend)
 
