@@ -4,6 +4,8 @@ from typing import Any
 
 import paddle
 
+PARAMETER_TABLE = "_parameters"
+
 
 def to_param_attr(attr: Any) -> paddle.ParamAttr:
     """A ParamAttr from anything that a layer's `weight_attr` may be."""
@@ -24,3 +26,35 @@ def embedding_padding_index(layer: paddle.nn.Embedding) -> int | None:
 
 def layer_norm_shape(layer: paddle.nn.LayerNorm) -> list[int]:
     return layer._normalized_shape
+
+
+def parameter_table(layer: paddle.nn.Layer) -> dict[str, Any]:
+    """The dict in which a layer looks its own parameters up."""
+    return vars(layer)[PARAMETER_TABLE]
+
+
+def embedding_extras(layer: paddle.nn.Embedding) -> list[str]:
+    """Those of its options, other than `padding_idx`, that make it more than a lookup."""
+    names = ("max_norm", "sparse", "scale_grad_by_freq")
+    return [name for name in names if getattr(layer, f"_{name}", None)]
+
+
+def exchange_data(x: paddle.Tensor, value: paddle.Tensor) -> paddle.Tensor:
+    """Give `x` the memory and shape of `value`, and return its old ones. `x` stays the same object."""
+    before = paddle.empty([0], x.dtype)
+    before.get_tensor()._share_data_with(x.get_tensor())
+    x.get_tensor()._share_data_with(value.get_tensor())
+    return before
+
+
+def exchange_gradient(
+    parameter: paddle.Tensor, value: paddle.Tensor | None
+) -> paddle.Tensor | None:
+    """Make `value` the parameter's gradient, and return the one before."""
+    before = parameter.grad
+    if before is not None:
+        before = before.clone()
+        parameter.clear_gradient(False)
+    if value is not None:
+        parameter._copy_gradient_from(value)
+    return before

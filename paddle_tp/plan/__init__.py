@@ -1,3 +1,9 @@
-"""`parallelize`, and the styles that its plans are made of."""
+"""The styles that the plans of `paddle_tp.parallelize` are made of."""
 
-__all__: list[str] = []
+from paddle_tp._requirements import require_paddle
+
+require_paddle()
+
+from paddle_tp.plan.styles import MLP, Attention, Columns, Rows, Vocabulary  # noqa: E402
+
+__all__ = ["MLP", "Attention", "Columns", "Rows", "Vocabulary"]
