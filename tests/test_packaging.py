@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 PIP = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
 
@@ -38,45 +40,46 @@ def install(requirement, folder, **variables):
     site = next((folder / "empty").glob("lib/python*/site-packages"))
     (site / "borrowed.pth").write_text(f"{target}\n{sysconfig.get_path('purelib')}\n")
     python, script = folder / "empty" / "bin" / "python", target / "bin" / "paddle-tp"
-    return lambda *arguments: run(python, script, *arguments, cwd=folder)
-
-
-def demo_backend(command, ranks):
-    result = json.loads(command("demo", "--steps", "2", "--tensor", ranks, "--json"))
-    assert result["losses"][1] < result["losses"][0]
-    return result["backend"]
+    environment = os.environ | {"PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""}
+    return lambda *arguments: run(python, script, *arguments, cwd=folder, env=environment)
 
 
 def test_a_wheel_built_from_the_sdist_runs_the_demo(source, tmp_path):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source)
+    build = ["-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source]
+    run(sys.executable, *build)
     command = install(next(tmp_path.glob("dist/*.whl")), tmp_path)
-    assert demo_backend(command, "2") == "cpu"
+    result = json.loads(command("demo", "--steps", "2", "--json"))
+    assert result["losses"][1] < result["losses"][0]
+    assert result["backend"] == "cpu" and len(result["ranks"]) == 2
 
 
-def test_an_install_from_git_without_a_compiler_runs_the_demo(source, tmp_path):
+def test_an_install_from_git_without_a_compiler_passes_the_check(source, tmp_path):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Sources"]):
         run(*git, *arguments)
     command = install(f"git+{source.as_uri()}", tmp_path, CC="no-such-compiler")
-    assert demo_backend(command, "1") == "portable"
-    assert re.search(
-        "cpu: not available: .*Install a C compiler", command("check", "--tensor", "1")
-    )
+    report = command("check", "--tensor", "1")  # which trains, too
+    assert re.search("cpu: not available: .*Install a C compiler", report)
+    assert "head, portable back end" in report and "All checks passed." in report
 
 
-def test_importing_changes_nothing_in_paddle():
+def test_importing_changes_nothing_in_paddle_or_the_environment():
     script = """
-import sys, paddle, paddle.distributed.fleet
+import os, sys, paddle, paddle.distributed.fleet
 def snapshot():
     spaces = [m for name, m in list(sys.modules.items()) if name.split(".")[0] == "paddle"]
     spaces += [paddle.Tensor, paddle.distributed.ParallelEnv, paddle.base.core.ProcessGroupGloo]
     return {(id(s), k): v for s in spaces for k, v in list(vars(s).items())}
-before = snapshot()
-import paddle_tp
+before, environment = snapshot(), dict(os.environ)
+from paddle_tp._paddle import mkl
+mkl.is_amd_with_avx2 = lambda: True
+import paddle_tp, paddle_tp.cli.main
 for name in paddle_tp.__all__:
     getattr(paddle_tp, name)
 after = snapshot()
 changed = [k for k, v in before.items() if after[k] is not v and not k[1].startswith("__")]
 assert not changed, changed
+assert os.environ == environment
 """
-    run(sys.executable, "-c", script)
+    unset = {name: value for name, value in os.environ.items() if name != "MKL_DEBUG_CPU_TYPE"}
+    run(sys.executable, "-c", script, env=unset)

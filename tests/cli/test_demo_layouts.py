@@ -1,63 +1,89 @@
 """The demo trains to the one-process run's numbers on every layout, and moves between them."""
 
-import os
-
 import pytest
 
 from paddle_tp import pipeline
 from paddle_tp.cli.demo.gpt import BLOCKS, HIDDEN
 from paddle_tp.cli.demo.train import MAX_NORM
-from support.demo_runs import MORE, STEPS, assert_follows, one_process_run, run_here
+from support.demo_runs import MORE, STEPS, assert_follows, one_process_run, run_alone, run_here
 from support.layouts import LAYOUTS
 
-RUNS = [
-    ("2", "1d", 1),
-    ("2", "sequence", 1),
-    ("3", "sequence", 1),
-    ("4", "1d", 1),
-    ("4", "sequence", 1),
-    ("4", "2d", 1),
-    ("8", "3d", 1),
-    ("data2-tensor4", "2d", 1),
-    ("pipeline2", "1d", 1),
-    ("pipeline4", "1d", 1),
-    ("pipeline4", "1d", 2),
-    ("tensor2-pipeline2", "1d", 1),
-    ("data2-pipeline2", "1d", 1),
-    ("data2-tensor2-pipeline2", "sequence", 1),
-]
+pytestmark = pytest.mark.slow
 
 
-def parameters_held(layout, tensor=1, pipeline_degree=1, vocab=4096):
-    side = 2 if layout in ("2d", "3d") else 1
+def on(ranks, *values):
+    return pytest.param(*values, marks=pytest.mark.on(ranks))
+
+
+def run_on(ranks, layout, *options):
+    degrees = {"tensor": 1} | LAYOUTS[ranks]
+    flags = [
+        f"--{name}={degrees[name]}" for name in degrees.keys() & {"tensor", "pipeline", "data"}
+    ]
+    return run_here(*flags, "--layout", *layout.split(), *options)
+
+
+def parameters_held(layout, degrees, vocab=4096):
+    tensor, side = degrees.get("tensor", 1), 2 if layout in ("2d", "3d") else 1
     block = 12 * HIDDEN**2 // tensor + 6 * HIDDEN // side
     table = vocab * HIDDEN // tensor * (pipeline.is_first_stage() or pipeline.is_last_stage())
-    return BLOCKS // pipeline_degree * block + table + 2 * HIDDEN // side * pipeline.is_last_stage()
+    norm = 2 * HIDDEN // side * pipeline.is_last_stage()
+    return BLOCKS // degrees.get("pipeline", 1) * block + table + norm
+
+
+def assert_trains(ranks, layout, expected, *options):
+    assert min(expected["grad_norms"]) > MAX_NORM  # so that clipping has a part in each step
+    run = run_on(ranks, layout, "--steps", STEPS, *options)
+    assert_follows(run, expected)
+    assert run["summary"]["backend"] == "cpu"
+    if ranks != "3":  # whose shards are uneven
+        assert run["parameters"] == parameters_held(layout, LAYOUTS[ranks])
+
+
+def assert_resumed(run, expected):
+    assert_follows(run, expected, STEPS)
+    assert run["summary"]["eval_loss"] == pytest.approx(expected["summary"]["eval_loss"], abs=1e-4)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout", "interleave"),
-    [pytest.param(*run, marks=pytest.mark.on(run[0])) for run in RUNS],
+    "layout",
+    [
+        on("3", "sequence"),
+        on("data2", "1d"),
+        on("tensor4-pipeline2", "2d"),
+        on("data2-tensor2-pipeline2", "sequence"),
+    ],
 )
-def test_the_demo_matches_one_process(shared_folder, ranks, layout, interleave):
-    degrees, expected = {"tensor": 1} | LAYOUTS[ranks], one_process_run(shared_folder)
-    options = [f"--{name}={value}" for name, value in degrees.items()]
-    options += ["--layout", layout, "--interleave", interleave]
-    assert min(expected["grad_norms"]) > MAX_NORM
+def test_the_demo_matches_one_process(shared_folder, running_on, layout):
+    assert_trains(running_on, layout, one_process_run(shared_folder))
 
-    # The latest checkpoint is that of the run before this one, on another layout.
-    saved = shared_folder / "checkpoints"
-    latest = max(saved.glob("*/checkpoint.json"), key=os.path.getmtime).parent
-    checkpoints = [latest] if layout in ("2d", "3d") or interleave > 1 else []
-    for checkpoint in [saved / "1"] if ranks == "tensor2-pipeline2" else checkpoints:
-        resumed = run_here(shared_folder, *options, "--steps", MORE, "--resume", checkpoint)
-        assert_follows(resumed, expected, STEPS)
-        assert resumed["summary"]["eval_loss"] == pytest.approx(expected["eval_loss"], abs=1e-4)
 
-    target = saved / f"{ranks}-{layout}-{interleave}"
-    run = run_here(shared_folder, *options, "--steps", STEPS, "--save", target)
-    assert_follows(run, expected)
-    assert run["summary"]["backend"] == "cpu"
-    if ranks != "3":
-        held = parameters_held(layout, degrees["tensor"], degrees.get("pipeline", 1))
-        assert run["parameters"] == held
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        on("2", "1d", "sequence"),
+        on("4", "sequence", "2d"),
+        on("pipeline4", "1d", "1d --interleave 2"),
+    ],
+)
+def test_a_run_goes_on_in_another_layout(shared_folder, running_on, first, second):
+    expected, saved = one_process_run(shared_folder), shared_folder / f"demo-moved-{running_on}"
+    assert_trains(running_on, first, expected, "--save", saved)
+    resumed = run_on(running_on, second, "--steps", MORE, "--resume", saved)
+    assert_resumed(resumed, expected)
+    assert resumed["parameters"] == parameters_held(second, LAYOUTS[running_on])
+
+
+@pytest.mark.parametrize("layout", [on("pipeline2", "1d"), on("tensor2-pipeline2", "sequence")])
+def test_a_checkpoint_of_one_process_resumes_on_ranks(shared_folder, running_on, layout):
+    expected = one_process_run(shared_folder)
+    resumed = run_on(running_on, layout, "--steps", MORE, "--resume", expected["checkpoint"])
+    assert_resumed(resumed, expected)
+
+
+@pytest.mark.parametrize("layout", [on("tensor2-pipeline2", "1d"), on("8", "3d")])
+def test_a_checkpoint_of_ranks_resumes_in_one_process(shared_folder, running_on, layout):
+    expected, saved = one_process_run(shared_folder), shared_folder / f"demo-left-{running_on}"
+    assert_trains(running_on, layout, expected, "--save", saved)
+    (resumed,) = run_alone(saved.with_suffix(".json"), ["--steps", MORE, "--resume", saved])
+    assert_resumed(resumed, expected)

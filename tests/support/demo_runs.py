@@ -1,52 +1,61 @@
-"""The demo, as a command and as a job inside a launch that is running already."""
+"""The demo's training, inside a launch that is running already and in a process of its own."""
 
+import functools
 import json
-import subprocess
-import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
-import paddle.distributed as dist
 import pytest
+from filelock import FileLock
 
 from paddle_tp.cli import main
 from paddle_tp.cli.demo import command as demo
 from paddle_tp.cli.demo import train
 from paddle_tp.cli.demo.text import Corpus, read_text
+from support.jobs import run_job
 
-STEPS, MORE = 10, 2
-
-
-def command(*arguments, **options):
-    full = [sys.executable, "-m", "paddle_tp", *map(str, arguments)]
-    return subprocess.run(full, capture_output=True, text=True, timeout=400, **options)
+STEPS, MORE = 3, 2
 
 
-def demo_json(*arguments):
-    result = command("demo", "--json", *arguments)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
+@functools.cache
+def default_corpus():
+    return Corpus.of(read_text(None))
 
 
-def one_process_run(folder):
-    """STEPS + MORE steps without a break. A checkpoint after STEPS is left in the folder too."""
-    path = folder / "one-process.json"
-    if not path.exists():
-        demo_json("--tensor", 1, "--steps", STEPS, "--save", folder / "checkpoints" / "1")
-        path.write_text(json.dumps(demo_json("--tensor", 1, "--steps", STEPS + MORE)))
-    return json.loads(path.read_text())
-
-
-def run_here(folder, *options):
+def run_here(*options):
     """What `paddle-tp demo` has each rank do, with the settings that it would derive."""
     arguments = main.parser().parse_args(["demo", *map(str, options)])
-    corpus, events = Corpus.of(read_text(None)), []
-    np.save(ids := folder / f"ids-{dist.get_rank()}.npy", corpus.ids)
-    train.job(demo.settings_of(arguments) | {"ids": ids, "vocab": corpus.vocab}, events.append)
+    corpus, events = default_corpus(), []
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(ids := Path(folder) / "ids.npy", corpus.ids)
+        train.job(demo.settings_of(arguments) | {"ids": ids, "vocab": corpus.vocab}, events.append)
     *steps, final = events
     return final | {
         "losses": [step["loss"] for step in steps],
         "grad_norms": [step["grad_norm"] for step in steps],
     }
+
+
+def runs_job(settings, report):
+    for options in settings["runs"]:
+        report(run_here("--tensor", 1, *options))
+
+
+def run_alone(record, *runs):
+    """In one fresh process. Of all the callers that name one `record`, only the first runs."""
+    with FileLock(f"{record}.lock"):
+        if not record.exists():
+            settings = {"runs": [list(map(str, options)) for options in runs]}
+            record.write_text(json.dumps(run_job(runs_job, settings, 1)))
+        return json.loads(record.read_text())
+
+
+def one_process_run(folder):
+    """STEPS + MORE steps without a break, and under "checkpoint" the folder of one after STEPS."""
+    checkpoint = folder / "demo-one-process"
+    runs = ["--steps", STEPS + MORE], ["--steps", STEPS, "--save", checkpoint]
+    return run_alone(folder / "demo-one-process.json", *runs)[0] | {"checkpoint": checkpoint}
 
 
 def assert_follows(run, expected, start=0):

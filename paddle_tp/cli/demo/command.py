@@ -16,7 +16,7 @@ from paddle_tp.cli.demo.text import Corpus, read_text
 from paddle_tp.cli.demo.train import SAMPLES
 from paddle_tp.cli.devices import check_ranks, default_ranks
 from paddle_tp.comm.grid import grid_side
-from paddle_tp.state.checkpoint import read_index
+from paddle_tp.state.folder import read_index
 
 _GRID_AXES = {"2d": 2, "3d": 3}
 

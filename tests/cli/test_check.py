@@ -1,0 +1,182 @@
+"""`paddle-tp check` passes on a sound machine, and says what is wrong on any other."""
+
+import ctypes
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from paddle_tp._tools.launch import CommandError
+from paddle_tp.cli import main
+from paddle_tp.cli.check import command, head, layers, machine, suite
+from paddle_tp.cli.check.findings import Findings
+from paddle_tp.cli.check.reference import tolerance
+from paddle_tp.cli.check.table import render
+from paddle_tp.comm.agreement import share_objects
+from paddle_tp.comm.groups import world_group
+from paddle_tp.kernels import select
+from paddle_tp.kernels.cpu.backend import CpuBackend
+from support.command import paddle_tp
+
+SCREEN = 24
+
+
+@pytest.fixture(autouse=True)
+def without_a_gpu(monkeypatch):
+    """Also on a machine that has one."""
+    monkeypatch.setattr(machine, "ctypes", pretended_driver(gpus=0))
+
+
+def pretended_driver(gpus):
+    def writes(value):
+        return lambda pointer: pointer.__setitem__(0, value)
+
+    driver = SimpleNamespace(
+        cuInit=lambda flags: 0 if gpus else 100,
+        cuDeviceGetCount=writes(gpus),
+        cuDriverGetVersion=writes(12040),
+    )
+    return SimpleNamespace(**vars(ctypes) | {"CDLL": lambda name: driver})
+
+
+@pytest.fixture
+def check_here(monkeypatch):
+    """The command in this process, with a small head and without what needs fleet."""
+
+    def launch(job, settings, ranks, on_event, timeout):
+        try:
+            suite.run_checks(settings["folder"], lambda event: on_event(event | {"rank": 0}))
+        except RuntimeError as error:
+            raise CommandError(f"Rank 0 failed: {error}") from None
+
+    monkeypatch.setattr(command, "launch", launch)
+    monkeypatch.setattr(suite, "_training_checks", lambda folder: [])
+    monkeypatch.setattr(head, "TOKENS", 10)
+    return lambda *options: paddle_tp("check", "--tensor", 1, *options)
+
+
+@pytest.mark.slow
+def test_the_command_passes_on_two_stages():
+    finished = paddle_tp("check", "--pipeline", 2, "--json")
+    assert finished.status == 0, finished.output + finished.errors
+    result = finished.json
+    assert result["passed"] and (result["tensor"], result["pipeline"]) == (1, 2)
+    assert {"paddle_tp", "Paddle", "Python", "Triton"} <= set(result["versions"])
+    assert result["checks"][-1]["name"] == "checkpoint round trip"
+    assert "Not checked: tensor parallelism inside a pipeline" in render(result)
+
+
+@pytest.mark.slow
+@pytest.mark.on("tensor2-pipeline2")
+def test_every_check_passes_and_the_report_fits_a_screen(shared_folder):
+    findings, events = Findings(machine.describe(), {"tensor": 2, "pipeline": 2}), []
+    suite.run_checks(str(shared_folder / "check"), events.append)
+    for rank, sent in enumerate(share_objects(events, world_group())):
+        for event in sent:
+            findings.add(event | {"rank": rank})
+    summary = findings.summary()
+    lines = render(summary).splitlines()
+    assert summary["passed"] and lines[-1] == "All checks passed.", "\n".join(lines)
+    assert len(lines) <= SCREEN and "MKL_DEBUG_CPU_TYPE" in lines[1]
+    ran = {(check["name"], check["dtype"]) for check in summary["checks"]}
+    assert len(ran) == 14 + 16 + 4 and ran >= {
+        ("head, cpu back end, sharded", "bfloat16"),
+        ("norms, sequence parallel", "float16"),
+        ("training, tied head, sequence", "float32"),
+    }
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [pytest.param("2d", marks=pytest.mark.on(4)), pytest.param("3d", marks=pytest.mark.on(8))],
+)
+def test_a_grid_is_checked_where_the_ranks_form_one(grid):
+    checks = {check.name: check for check in suite._training_checks("")}
+    assert len(checks) == 4
+    assert max(checks[f"training, tied head, {grid}"].run().values()) < tolerance("float32")
+
+
+@pytest.mark.parametrize("factor", [1.001, np.nan])
+def test_a_wrong_kernel_fails_its_own_rows(check_here, monkeypatch, factor):
+    right = CpuBackend.take
+    monkeypatch.setattr(CpuBackend, "take", lambda *args: right(*args) * np.float32(factor))
+    finished = check_here("--json")
+    result = json.loads(finished.output, parse_constant=pytest.fail)
+    wrong = {check["name"] for check in result["checks"] if check["status"] != "ok"}
+    assert finished.status == 1 and wrong == {"head, cpu back end, whole"}
+    assert "MISMATCH" in render(result) and "All checks passed" not in render(result)
+
+
+@pytest.mark.parametrize(
+    ("breaks", "dtype"),
+    [
+        (lambda layer, x: x.dtype.name == "FLOAT16", "float16"),
+        (lambda layer, x: layer.weight.stop_gradient, "float32"),
+    ],
+    ids=["float16", "frozen"],
+)
+def test_an_rms_norm_kernel_that_raises_is_named(check_here, monkeypatch, breaks, dtype):
+    right = layers.nn.RMSNorm.forward
+
+    def forward(layer, x):
+        if breaks(layer, x):
+            raise RuntimeError("no such kernel")
+        return right(layer, x)
+
+    monkeypatch.setattr(layers.nn.RMSNorm, "forward", forward)
+    finished = check_here()
+    assert finished.status == 1 and "FAILED" in finished.output and "not run" in finished.output
+    assert f"norms in {dtype} failed: Rank 0 failed: no such kernel" in finished.output
+
+
+def test_a_gpu_that_paddle_does_not_use_fails(check_here, monkeypatch):
+    assert check_here().status == 0
+    monkeypatch.setattr(machine, "ctypes", pretended_driver(gpus=1))
+    finished = check_here()
+    assert finished.status == 1 and "this Paddle does not use it" in finished.output
+    assert "CUDA driver 12.4" in finished.output
+
+
+@pytest.mark.parametrize("broken", [["float32", "float16", "bfloat16"], ["bfloat16"]])
+def test_a_cuda_back_end_that_cannot_start_fails(check_here, monkeypatch, broken):
+    """Where it is said to start, the portable back end stands in for it."""
+    described, obstacle, loss = machine.describe(), select.obstacle, head.cross_entropy
+
+    def pretended(name, dtype, device):
+        if name != "cuda":
+            return obstacle(name, dtype, device)
+        return "ptxas is too new" if dtype in [*broken, "float64"] else None
+
+    monkeypatch.setattr(
+        machine, "describe", lambda: described | {"device": "gpu", "nvidia_gpus": 1}
+    )
+    monkeypatch.setattr(suite, "select", SimpleNamespace(NAMES=select.NAMES, obstacle=pretended))
+    monkeypatch.setattr(head, "cross_entropy", lambda backend, *rest: loss("portable", *rest))
+    finished = check_here()
+    assert finished.status == 1 and "All checks passed" not in finished.output
+    assert f"cannot start in {', '.join(broken)}: ptxas is too new" in finished.output
+
+
+@pytest.mark.on(2)
+def test_a_back_end_that_fails_on_one_rank_is_off_on_all(group, monkeypatch):
+    monkeypatch.setattr(select, "obstacle", lambda *_: "a bad GPU" if group.rank else None)
+    assert suite._obstacles()["cuda"]["float16"] == "a bad GPU"
+
+
+@pytest.mark.parametrize(
+    ("flags", "devices", "expected"),
+    [
+        ("", None, (2, 2)),
+        ("", 1, (1, 1)),
+        ("", 3, (2, 1)),
+        ("", 8, (2, 2)),
+        ("--tensor 4", 8, (4, 1)),
+        ("--pipeline 2", 2, (1, 2)),
+    ],
+)
+def test_the_default_layout_fits_the_devices(monkeypatch, flags, devices, expected):
+    monkeypatch.setattr("paddle_tp.cli.devices.device_count", lambda: devices)
+    monkeypatch.setattr(command, "device_count", lambda: devices)
+    degrees = command.degrees_of(main.parser().parse_args(["check", *flags.split()]))
+    assert (degrees["tensor"], degrees["pipeline"]) == expected
