@@ -40,7 +40,7 @@ def embedding_extras(layer: paddle.nn.Embedding) -> list[str]:
 
 
 def exchange_data(x: paddle.Tensor, value: paddle.Tensor) -> paddle.Tensor:
-    """Give `x` the memory and shape of `value`, and return its old ones. `x` stays the same object."""
+    """Give the object `x` the memory and shape of `value`, and return its old ones."""
     before = paddle.empty([0], x.dtype)
     before.get_tensor()._share_data_with(x.get_tensor())
     x.get_tensor()._share_data_with(value.get_tensor())

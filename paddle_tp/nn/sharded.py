@@ -13,6 +13,7 @@ from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.layers import to_param_attr
 from paddle_tp._paddle.modes import dtype_name, eager_mode, has_data, in_static_graph
 from paddle_tp._paddle.tensors import sum_dtype, to_host
+from paddle_tp.comm import guards
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.groups import check_group, tensor_parallel_group
@@ -27,6 +28,12 @@ class ShardedLayer(paddle.nn.Layer):
         super().__init__()
         self._placements: dict[str, Placement] = {}
         self._agreeing = False
+        guards.install()
+
+    @property
+    def takes_token_slices(self) -> bool:
+        """Whether the tensor-parallel ranks hold different tokens here, which fleet must know."""
+        return bool(getattr(self, "sequence_parallel", False)) or hasattr(self, "layout")
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         return copy_on_same_ranks(self, memo)

@@ -14,7 +14,7 @@ from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import dtype_name, entry_point, has_data, in_static_graph
 from paddle_tp._paddle.tensors import computable
 from paddle_tp._paddle.unchecked import carry_into_backward
-from paddle_tp.comm import transport
+from paddle_tp.comm import guards, transport
 from paddle_tp.comm.agreement import Agreement, checksum
 from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.compat.patch.patching import fuse_by_default
@@ -105,6 +105,7 @@ def parallelize(
     if group is not None:
         changes.commit()
         carry_into_backward()
+        guards.install()
     return model
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from typing import Any
 
 from paddle.nn import Layer
@@ -54,7 +55,7 @@ def match_layers(model: Layer, plan: Any) -> list[Match]:
         if id(parameter_table(layer).get("weight")) in tables:
             styles.setdefault(name, Vocabulary())
     matches = [Match(name, layer, styles[name]) for name, layer in layers.items() if name in styles]
-    for outer, inner in zip(matches, matches[1:], strict=False):
+    for outer, inner in pairwise(matches):
         if is_inside(inner.name, outer.name) and not isinstance(outer.style, Vocabulary):
             raise inner.refusal(
                 f"it is part of {outer.name or 'the model'}, which has a style too."

@@ -150,7 +150,7 @@ class SharedColumns(OnRanks):
         return custom_gradient(forward, backward, [parameter])
 
     def _pool(self, x: Tensor, holds: Ranges, wants: Ranges) -> Tensor:
-        """The columns `wants`, of which the shared ones are summed over the ranks that hold them."""
+        """The columns `wants`, with the shared ones summed over the ranks that hold them."""
         axis, pieces = x.ndim - 1, _pieces(widen(x), holds)
         terms = [
             pieces[a, b]

@@ -1,4 +1,4 @@
-"""Where in a parallelized model the running code is, and the tensors that its layers pass around."""
+"""Where in a parallelized model the running code is, and the tensors that its layers pass on."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

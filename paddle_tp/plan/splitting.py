@@ -191,7 +191,7 @@ class Splitter:
 
 
 def _count_heads(match: Match, style: Attention, widths: Sequence[int], inner: int) -> HeadCounts:
-    """From the widths of the q, k and v linears, or of the packed one, and of the heads' results."""
+    """From the widths of q, k and v, or of their packed linear, and of the heads' results."""
     size = style.head_dim or getattr(match.layer, "head_dim", None)
     counts = [getattr(match.layer, name) for name in _QUERY_COUNTS if hasattr(match.layer, name)]
     if size is None and not counts:

@@ -113,7 +113,7 @@ def vocabulary_axis(match: Match, ranks: int, axes: dict[int, int]) -> int:
 
 
 def gathered(name: str, parameter: Tensor) -> Tensor:
-    """The dense parameter, for code such as `matmul(hidden, embedding.weight, transpose_y=True)`."""
+    """The dense parameter, for code such as `hidden @ embedding.weight.T`."""
     if (placement := placement_of(parameter)) is None or not placement.cuts:
         return parameter
     (cut,) = placement.cuts

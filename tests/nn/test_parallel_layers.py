@@ -12,8 +12,8 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 from paddle_tp import comm, nn, ops
 from paddle_tp._tools.workloads import saved_bytes
 from paddle_tp.ops import linear
+from support.calls import native_calls
 from support.cases import assert_close, even_sizes, numbers, own, rank_and_size, tensor
-from support.native import native_group
 from support.twins import affine, check_twin, normal, whole
 
 pytestmark = pytest.mark.on(1, 2, 3)
@@ -74,9 +74,8 @@ class TestAgainstDense:
     ],
 )
 def test_backward_overlaps_its_collectives_with_its_matmuls(group, monkeypatch, sequence, expected):
-    """The native stand-in's results are garbage until `wait()`, so a missing one would show."""
-    native = native_group(group, monkeypatch)
-    log = native.process_group.log
+    """In strict mode results are garbage until `wait()`, so a missing one would show."""
+    log = native_calls(group, monkeypatch)
     for name in ("product", "token_product"):
         call = getattr(linear, name)
         monkeypatch.setattr(
@@ -84,7 +83,7 @@ def test_backward_overlaps_its_collectives_with_its_matmuls(group, monkeypatch, 
         )
 
     def function(*inputs):
-        y = ops.column_parallel_linear(*inputs, native, sequence_parallel=sequence)
+        y = ops.column_parallel_linear(*inputs, group, sequence_parallel=sequence)
         log.clear()
         return y
 
