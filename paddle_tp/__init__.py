@@ -1,7 +1,7 @@
 """Tensor-parallel ops for PaddlePaddle, around a language-model head fused with its loss.
 
-The public API is what `__all__` lists, here and in `comm`, `ops`, `ops.grid`, `nn` and `pipeline`.
-Names load on first use, so importing the package neither imports Paddle nor changes it.
+The public API is what `__all__` lists, here and in `comm`, `ops`, `ops.grid`, `nn`, `pipeline` and
+`plan`. Names load on first use, so the import neither imports Paddle nor changes it.
 """
 
 import importlib
@@ -24,8 +24,9 @@ _EXPORTS = {
     "head.api.distillation": ["linear_distillation", "linear_top_k_distillation"],
     "head.api.metrics": ["Metrics"],
     "head.api.log_probs": ["LogProbs", "linear_log_probs"],
+    "plan.apply": ["parallelize"],
 }
-_SUBPACKAGES = ["comm", "nn", "ops", "pipeline"]
+_SUBPACKAGES = ["comm", "nn", "ops", "pipeline", "plan"]
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 __all__ = [
@@ -58,7 +59,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from paddle_tp import comm, nn, ops, pipeline
+    from paddle_tp import comm, nn, ops, pipeline, plan
     from paddle_tp.comm import init, shard_range, tensor_parallel_group
     from paddle_tp.comm.unchecked import unchecked
     from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
@@ -71,6 +72,7 @@ if TYPE_CHECKING:
     from paddle_tp.head.api.distillation import linear_distillation, linear_top_k_distillation
     from paddle_tp.head.api.log_probs import LogProbs, linear_log_probs
     from paddle_tp.head.api.metrics import Metrics
+    from paddle_tp.plan.apply import parallelize
 else:
 
     def __getattr__(name: str) -> Any:
