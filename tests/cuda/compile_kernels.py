@@ -5,7 +5,7 @@ launch. Its argument is a folder for that library and for Triton's cache.
 """
 
 import ctypes
-import importlib
+import importlib.util
 import json
 import os
 import re
@@ -179,7 +179,8 @@ def main(folder):
         for share in (1.0, 0.5) if device.index == 1 else (0.0,):
             step(device, "bfloat16", share, 8192, 8192, False)
     sys.meta_path.remove(absent)
-    beside_torch(recorder)
+    if importlib.util.find_spec("torch"):
+        beside_torch(recorder)
     assert "paddle" not in sys.modules
 
 
