@@ -34,10 +34,9 @@ class LinearSource:
                 for x, on in zip(inputs, wanted, strict=True)
             )
         )
-        known = [counted] if backend.name == "cuda" else []
         learns = self.projection is not None and any(self.shapes)
         self.accumulator = (
-            backend.accumulator(self.projection, self.shapes, *known) if learns else None
+            backend.accumulator(self.projection, self.shapes, counted) if learns else None
         )
 
     @cached_property
