@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddle_tp/kernels/cpu/*.[ch])
 
-.PHONY: demo test test-quick test-integrations lint docs bench
+.PHONY: demo test test-quick test-oldest-triton test-integrations lint docs bench
 
 demo: $(VENV)/.installed-cpu
 	$(BIN)/paddle-tp demo
@@ -17,6 +17,13 @@ test: lint
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(PYTEST) --on 1 --on 2 -m "not slow"
+
+# The CUDA kernels under the oldest Triton that the package allows. `make test` has the newest.
+test-oldest-triton: $(VENV)/.installed-dev $(VENV)/oldest-triton/triton
+	PYTHONPATH=$(abspath $(VENV))/oldest-triton $(BIN)/pytest -q tests/kernels/test_cuda_standalone.py
+
+$(VENV)/oldest-triton/triton: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $(VENV)/oldest-triton "triton==3.6.*"
 
 # Against the real PaddleNLP and PaddleFormers. Downloads SmolLM2 (270 MB) once.
 test-integrations: $(VENV)-nlp/.installed $(VENV)-formers/.installed

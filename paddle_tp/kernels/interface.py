@@ -129,7 +129,10 @@ class GradientShapes(NamedTuple):
 
 
 class HeadGradients(NamedTuple):
-    """They are 0 for padding and for tokens that do not count. Hidden's is this rank's share."""
+    """They are 0 for padding and for tokens that do not count. Hidden's is this rank's share.
+
+    An entry may be an `Unscaled` (see `head/handover.py`).
+    """
 
     hidden: Array | None
     weight: Array | None
