@@ -11,13 +11,13 @@ from paddle.nn import Layer
 
 from paddle_tp import _checks
 from paddle_tp._paddle.groups import Group
-from paddle_tp._paddle.modes import dtype_name, entry_point, has_data, in_static_graph
-from paddle_tp._paddle.tensors import computable
+from paddle_tp._paddle.modes import device_type, dtype_name, entry_point, has_data, in_static_graph
 from paddle_tp._paddle.unchecked import carry_into_backward
 from paddle_tp.comm import guards, transport
 from paddle_tp.comm.agreement import Agreement, checksum
 from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.compat.patch.patching import fuse_by_default
+from paddle_tp.ops.matmul import widen
 from paddle_tp.plan.changes import RECORD, Changes
 from paddle_tp.plan.gradients import GradientSums
 from paddle_tp.plan.matching import Match, describe, match_layers
@@ -75,7 +75,7 @@ def parallelize(
         ```
     """
     group = tensor_parallel_group()
-    with Agreement(group, "parallelize") as agreement:
+    with Agreement(group, "parallelize", skippable=True) as agreement:
         _check_arguments(model, example)
         matches = match_layers(model, plan)
         if group is not None:
@@ -120,7 +120,7 @@ def _split(
     for packing in PACKINGS if guessing else PACKINGS[:1]:
         changes = Changes()
         try:
-            with Agreement(group, "parallelize: the layers"):
+            with Agreement(group, "parallelize: the layers", skippable=True):
                 splitter = Splitter(group, stream, changes, GradientSums(group), packing)
                 splitter.split(model, matches, sequence_parallel)
             if proof is not None:
@@ -179,8 +179,9 @@ def _check_splittable(model: Layer, matches: Sequence[Match], example: Any) -> N
 @paddle.no_grad()
 def _take_first_ranks_values(model: Layer, group: Group, changes: Changes) -> None:
     """Ranks that were not seeded alike have built different models."""
-    for x in (*model.parameters(), *model.buffers()):
+    buffers = [x for x in model.buffers() if device_type(x) == device_type()]
+    for x in (*model.parameters(), *buffers):
         if x.is_floating_point() and 0 not in x.shape:
             first = transport.broadcast(x.detach(), group, 0, x.shape, dtype_name(x))
-            if group.rank and not paddle.equal_all(computable(first), computable(x)):
+            if group.rank and not paddle.equal_all(widen(first), widen(x)):
                 changes.replace_data(x, first, None if x.stop_gradient else x.grad)

@@ -11,7 +11,7 @@ from paddle_tp.comm.placement import Placement, in_dense_order
 from paddle_tp.nn.linear import gather_features
 from paddle_tp.ops.linear import add_bias
 from paddle_tp.plan.changes import OnRanks
-from paddle_tp.plan.projections import Projection
+from paddle_tp.plan.projections import ModelLinear
 from paddle_tp.plan.sequence import running_tokens
 
 
@@ -21,7 +21,7 @@ class SingleLinear(OnRanks):
     def __init__(
         self,
         name: str,
-        linear: Projection,
+        linear: ModelLinear,
         placement: Placement,
         group: Group,
         *,

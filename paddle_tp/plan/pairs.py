@@ -26,10 +26,10 @@ from paddle_tp.ops.linear import add_bias
 from paddle_tp.plan.changes import Changes, OnRanks
 from paddle_tp.plan.gradients import GradientSums, copies, scale_gradient
 from paddle_tp.plan.matching import Match
-from paddle_tp.plan.projections import Projection, SharedColumns, holding, sublayer
+from paddle_tp.plan.projections import ModelLinear, SharedColumns, holding, sublayer
 from paddle_tp.plan.randomness import Masks, OwnStream
 from paddle_tp.plan.scope import Scope, current_scope, main_output, scope, substitute
-from paddle_tp.plan.sequence import Tokens, running_tokens
+from paddle_tp.plan.sequence import TimeSlices, running_tokens
 
 _PLAIN = "paddle_tp_plain"
 
@@ -43,13 +43,13 @@ class Pair(OnRanks):
         super().__init__(group)
         self.name, self.layer = match.name or "The model", match.layer
         self._sums, self._stream, self._sliced = sums, stream, sliced
-        self._projections: list[Projection] = []
+        self._projections: list[ModelLinear] = []
 
-    def add_columns(self, linear: Projection, shared: SharedColumns, changes: Changes) -> None:
+    def add_columns(self, linear: ModelLinear, shared: SharedColumns, changes: Changes) -> None:
         self._projections.append(linear)
         changes.wrap(linear.layer, partial(self._columns, linear, shared))
 
-    def add_rows(self, linear: Projection, changes: Changes) -> None:
+    def add_rows(self, linear: ModelLinear, changes: Changes) -> None:
         self._projections.append(linear)
         self._sums.exempt += [slot.value for slot in linear.bias]
         changes.wrap(linear.layer, partial(self._rows, linear))
@@ -78,14 +78,14 @@ class Pair(OnRanks):
         y = main_output(output)
         return substitute(output, {id(y): self._leave(y, tokens)})
 
-    def _leave(self, y: Tensor, tokens: Tokens | None) -> Tensor:
+    def _leave(self, y: Tensor, tokens: TimeSlices | None) -> Tensor:
         plain, state = getattr(y, _PLAIN, (None, None))
         if state == _state(y):
             return plain
         return scale_gradient(y, 1 / self.group.nranks) if tokens is None else tokens.own(y)
 
     def _columns(
-        self, linear: Projection, shared: SharedColumns, stock: Callable[..., Tensor], *args: Any
+        self, linear: ModelLinear, shared: SharedColumns, stock: Callable[..., Tensor], *args: Any
     ) -> Tensor:
         if (masks := self._scope(linear).masks) is not None:
             masks.begin(linear)
@@ -93,7 +93,7 @@ class Pair(OnRanks):
         with holding([(slot, shared.usable(slot.value)) for slot in slots]):
             return stock(*args)
 
-    def _rows(self, linear: Projection, stock: Callable[..., Tensor], x: Tensor) -> Tensor:
+    def _rows(self, linear: ModelLinear, stock: Callable[..., Tensor], x: Tensor) -> Tensor:
         running = self._scope(linear)
         if x.shape[-1] != (width := linear.by_inputs[0].value.shape[0]):
             raise ValueError(
@@ -114,7 +114,7 @@ class Pair(OnRanks):
             setattr(y, _PLAIN, (plain, _state(y)))
         return y
 
-    def _scope(self, linear: Projection) -> Scope:
+    def _scope(self, linear: ModelLinear) -> Scope:
         if (running := current_scope()) is None or running.pair is not self:
             raise RuntimeError(
                 f"{self.name}.{linear.name} holds a shard, and works only inside a call of "

@@ -48,7 +48,7 @@ def holding(values: Sequence[tuple[Slot, Tensor | None]]) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Projection:
+class ModelLinear:
     """A layer that computes x W + b, or x W + b + s x A B. Its own `forward` goes on doing so."""
 
     name: str  # within the layer that has the style
@@ -60,7 +60,7 @@ class Projection:
     bias: list[Slot]
 
     @classmethod
-    def find(cls, match: Match, name: str) -> "Projection":
+    def find(cls, match: Match, name: str) -> "ModelLinear":
         layer = sublayer(match.layer, name)
         if layer is None:
             children = ", ".join(child for child, _ in match.layer.named_children()) or "none"

@@ -38,7 +38,7 @@ class MismatchError(ValueError):
 class Trace:
     """What one forward and backward pass gave."""
 
-    activations: list[tuple[str, Tensor, Any]] = field(default_factory=list)  # and their Tokens
+    activations: list[tuple[str, Tensor, Any]] = field(default_factory=list)  # and their TimeSlices
     outputs: list[Tensor] = field(default_factory=list)
     gradients: dict[str, Tensor | None] = field(default_factory=dict)
 

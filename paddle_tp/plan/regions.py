@@ -17,7 +17,7 @@ from paddle_tp.plan.gradients import GradientSums, copies, view_parameters
 from paddle_tp.plan.matching import Match, describe, is_inside
 from paddle_tp.plan.randomness import OwnStream
 from paddle_tp.plan.scope import current_scope, main_output, scope, substitute, tensors_in
-from paddle_tp.plan.sequence import Tokens, running_tokens
+from paddle_tp.plan.sequence import TimeSlices, running_tokens
 from paddle_tp.plan.styles import MLP, Attention, Columns, Vocabulary
 
 _MIXING = (nn.Conv1D, nn.Conv2D, nn.RNN, nn.LSTM, nn.GRU, nn.SimpleRNN, nn.BatchNorm1D)
@@ -36,7 +36,7 @@ class Region(OnRanks):
         self._name, self._sums, self._stream = name or "the model", sums, stream
 
     def trunk(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        tokens = Tokens(self.group)
+        tokens = TimeSlices(self.group)
         try:
             with scope(tokens=tokens):
                 output = stock(*args, **kwargs)

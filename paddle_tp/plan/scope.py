@@ -17,7 +17,7 @@ _LOCAL = "paddle_tp_is_local"
 class Scope:
     """Fleet's `recompute` runs a function again in the scope in which it first ran."""
 
-    tokens: Any = None  # the `Tokens` of the running call of a sequence-parallel region
+    tokens: Any = None  # the `TimeSlices` of the running call of a sequence-parallel region
     pair: Any = None  # the running attention layer or MLP
     masks: Any = None  # its `Masks`
 

@@ -14,7 +14,7 @@ from paddle_tp.plan.scope import current_scope, tensors_in
 TIME = 1
 
 
-class Tokens:
+class TimeSlices:
     """Time is padded to a multiple of the ranks, so slices are equal and none is empty.
 
     So no rank has to ask another for a size. The padding is dropped whenever slices are gathered,
@@ -111,14 +111,14 @@ class Tokens:
         return join([before, narrow(x, TIME, 0, stop - start), after], TIME)
 
 
-def running_tokens(name: str, sliced: bool) -> Tokens | None:
+def running_tokens(name: str, sliced: bool) -> TimeSlices | None:
     """The slices that the layer `name` works on, if it is `sliced`: inside the split region."""
     tokens = getattr(current_scope(), "tokens", None)
     if tokens is not None and not tokens.running:
         return tokens if sliced else None
     if sliced != (tokens is not None and tokens.is_split):
         raise RuntimeError(
-            f"{name} was called {'outside' if sliced else 'inside'} the sequence-parallel region, "
+            f"{name} was used {'outside' if sliced else 'inside'} the sequence-parallel region, "
             "which runs from the first block to the last. Call the model as a whole, and "
             "recompute only through fleet's recompute."
         )

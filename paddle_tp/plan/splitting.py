@@ -16,7 +16,7 @@ from paddle_tp.plan.heads import HeadCounts, HeadShare
 from paddle_tp.plan.linears import SingleLinear
 from paddle_tp.plan.matching import MLP_INPUTS, Match, describe, every_path, is_inside
 from paddle_tp.plan.pairs import Pair
-from paddle_tp.plan.projections import Projection, SharedColumns, sublayer
+from paddle_tp.plan.projections import ModelLinear, SharedColumns, sublayer
 from paddle_tp.plan.randomness import OwnStream
 from paddle_tp.plan.regions import Region, find_blocks, install_regions
 from paddle_tp.plan.scope import in_scope
@@ -88,9 +88,9 @@ class Splitter:
 
     def _attention(self, match: Match, style: Attention, pair: Pair) -> None:
         packing = self.packing if (known := packing_of(match)) is None else known
-        output = Projection.find(match, style.output)
+        output = ModelLinear.find(match, style.output)
         names = [style.qkv] if packing else [style.q, style.k, style.v]
-        linears = [Projection.find(match, name) for name in names]
+        linears = [ModelLinear.find(match, name) for name in names]
         heads = _count_heads(match, style, [linear.outputs for linear in linears], output.inputs)
         shares = heads.shares(self.group.nranks)
         if min(share.counts[0] for share in shares) == 0:
@@ -130,10 +130,10 @@ class Splitter:
                 self.changes.set(match.layer, name, local)
 
     def _mlp(self, match: Match, style: MLP, pair: Pair) -> None:
-        output = Projection.find(match, style.output)
+        output = ModelLinear.find(match, style.output)
         present = [name for name in MLP_INPUTS if sublayer(match.layer, name) is not None]
         for name in style.inputs or present or ["up_proj"]:
-            linear = Projection.find(match, name)
+            linear = ModelLinear.find(match, name)
             if linear.outputs % output.inputs:
                 raise match.refusal(
                     f"{name} makes {linear.outputs} features, and {style.output} takes "
@@ -144,7 +144,7 @@ class Splitter:
         self._rows(match, pair, output, self._features(match, output.inputs, 1, 1))
 
     def _single(self, match: Match, style: Columns | Rows, sliced: bool) -> None:
-        linear = Projection.find(match, "")
+        linear = ModelLinear.find(match, "")
         if isinstance(style, Columns):
             ranges = self._features(match, linear.outputs, style.block_size, style.parts)
             whole = style.gather_output
@@ -166,12 +166,17 @@ class Splitter:
             raise match.refusal(str(error)) from None
 
     def _columns(
-        self, match: Match, pair: Pair, linear: Projection, stored: list[Ranges], used: list[Ranges]
+        self,
+        match: Match,
+        pair: Pair,
+        linear: ModelLinear,
+        stored: list[Ranges],
+        used: list[Ranges],
     ) -> None:
         linear.split(match, True, stored, self.group, self.changes)
         pair.add_columns(linear, SharedColumns(self.group, stored, used), self.changes)
 
-    def _rows(self, match: Match, pair: Pair, linear: Projection, ranges: list[Ranges]) -> None:
+    def _rows(self, match: Match, pair: Pair, linear: ModelLinear, ranges: list[Ranges]) -> None:
         linear.split(match, False, ranges, self.group, self.changes)
         pair.add_rows(linear, self.changes)
 

@@ -20,7 +20,8 @@ from paddle_tp.ops.matmul import linear
 from paddle_tp.plan.changes import Changes, OnRanks
 from paddle_tp.plan.gradients import view_parameters
 from paddle_tp.plan.matching import Match
-from paddle_tp.plan.scope import in_scope
+from paddle_tp.plan.scope import current_scope, in_scope
+from paddle_tp.plan.sequence import running_tokens
 
 
 class SplitVocabulary(OnRanks):
@@ -29,7 +30,7 @@ class SplitVocabulary(OnRanks):
     def __init__(self, match: Match, group: Group, axis: int) -> None:
         """Look at the layer while its weight, which other layers may share, is still dense."""
         super().__init__(group)
-        self._layer, self._axis = match.layer, axis
+        self._name, self._layer, self._axis = match.name, match.layer, axis
         self._placement = Placement.even(self._own("weight").shape, [(axis, group)])
         self._forward: Callable[..., Any] = in_scope
         if type(match.layer).forward is nn.Embedding.forward:
@@ -49,6 +50,7 @@ class SplitVocabulary(OnRanks):
 
     def _embedding(self, stock: Callable[..., Tensor], *args: Tensor, **kwargs: Tensor) -> Tensor:
         (ids,), vocab = (*args, *kwargs.values()), self._placement.dense_shape[0]
+        _refuse_split_work(self._name)
         check_ids(ids, vocab, self.group)
         found = partial_embedding(ids, self._own("weight"), self._placement.spans[0][0], vocab)
         if (padding := embedding_padding_index(self._layer)) is not None:
@@ -56,6 +58,7 @@ class SplitVocabulary(OnRanks):
         return collectives.all_reduce(found, self.group)
 
     def _head(self, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+        _refuse_split_work(self._name)
         hidden, *options = (*args, *kwargs.values())
         if any(option is not None for option in options):
             return in_scope(stock, *args, **kwargs)
@@ -116,7 +119,15 @@ def gathered(name: str, parameter: Tensor) -> Tensor:
     """The dense parameter, for code such as `hidden @ embedding.weight.T`."""
     if (placement := placement_of(parameter)) is None or not placement.cuts:
         return parameter
+    _refuse_split_work(f"The vocabulary's {name}")
     (cut,) = placement.cuts
     whole = collectives.gather(parameter, cut.group, cut.axis, cut.sizes)
     whole.is_distributed = False
     return whole
+
+
+def _refuse_split_work(name: str) -> None:
+    """All ranks must bring the same tokens, and the full gradient."""
+    running_tokens(name, sliced=False)
+    if (pair := getattr(current_scope(), "pair", None)) is not None:
+        raise RuntimeError(f"{name} is split by vocabulary, and cannot serve inside {pair.name}.")
