@@ -1,5 +1,7 @@
 """The differentiable collectives, on gloo and on stand-ins for the native calls."""
 
+import itertools
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -118,3 +120,22 @@ def test_gloo_still_lacks_what_is_made_up_for(group):
     assert repaired.astype("float32").tolist() == [3.0] * 4 != plain.astype("float32").tolist()
     with pytest.raises(RuntimeError, match="cpu kernel"):
         paddle._C_ops.c_identity(paddle.ones([2]), group.id, True, True)
+
+
+def test_ranks_in_different_functions_all_get_one_error(group):
+    case = random_head()
+    hidden, weight, bias = case.tensors(group)
+    head = hidden, weight, tensor(case.labels), bias
+    calls = {
+        "gather": lambda: tp.comm.gather(hidden, group),
+        "all_gather": lambda: tp.comm.all_gather(hidden, group),
+        "linear_log_probs": lambda: tp.linear_log_probs(*head, group=group),
+        "linear_cross_entropy": lambda: tp.linear_cross_entropy(
+            *head, group=group, reduction="none"
+        ),
+    }
+    for first, other in itertools.pairwise(calls):
+        with pytest.raises(ValueError, match=f"0 called {first} where rank 1 called {other}"):
+            calls[other if group.rank else first]()
+    with pytest.raises(ValueError, match="0 called gather where"):  # also if one has bad input
+        tp.comm.all_gather(hidden, group, 9) if group.rank else calls["gather"]()

@@ -1,0 +1,176 @@
+"""Inside `unchecked()`, the host waits no more often for a deep model than for a shallow one."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
+import paddle
+import pytest
+import torch
+from paddle.distributed.fleet import recompute as recomputes
+from paddle.distributed.fleet.utils import recompute
+
+import paddle_tp as tp
+from paddle_tp import nn
+from paddle_tp._paddle.autograd import custom_gradient
+from paddle_tp.comm.unchecked import is_unchecked
+from paddle_tp.ops import grid
+from support.cases import assert_close, numbers, tensor
+from support.grids import block, cuts_of, grid_layout
+from support.host_reads import record_host_reads
+from support.twins import check_twin, normal
+
+# The ranks divide only the tokens evenly.
+TOKENS, HIDDEN, INNER, VOCAB = 8, 7, 13, 19
+
+
+def layers_of(kind):
+    """Builders of the embedding, the two norms and the two linears."""
+    if kind in ("2d", "3d"):
+        layout = grid_layout()
+        kinds = nn.GridEmbedding, nn.GridLayerNorm, nn.GridRMSNorm, nn.GridLinear
+        down = partial(nn.GridLinear, layout=layout.output)
+        return [*(partial(each, layout=layout) for each in kinds), down]
+    up = partial(nn.ColumnParallelLinear, has_bias=True, gather_output=False)
+    down = partial(nn.RowParallelLinear, input_is_parallel=True)
+    kinds = nn.VocabParallelEmbedding, nn.LayerNorm, nn.RMSNorm, up, down
+    return [partial(each, sequence_parallel=kind == "sequence") for each in kinds]
+
+
+class Model(paddle.nn.Layer):
+    def __init__(self, kind):
+        super().__init__()
+        embedding, layer_norm, rms_norm, up, down = layers_of(kind)
+        self.embedding = embedding(VOCAB, HIDDEN)
+        self.block = paddle.nn.Sequential(
+            layer_norm(HIDDEN), up(HIDDEN, INNER), paddle.nn.Tanh(), down(INNER, HIDDEN)
+        )
+        self.block.add_sublayer("last", rms_norm(HIDDEN))
+        self.head = self.embedding.tied_head()
+
+    def step(self, depth, forward=nullcontext, backward=nullcontext, run=lambda f, x: f(x)):
+        """The loss and the gradients, with the block applied `depth` times."""
+        ids = paddle.arange(TOKENS) * 2
+        self.clear_gradients(set_to_zero=False)
+        with forward():
+            x = self.embedding(ids)
+            for _ in range(depth):
+                x = x + run(self.block, x)
+            loss = self.head(x, ids, shift=True)
+        with backward():
+            loss.backward()
+        return [numbers(x) for x in (loss, *(p.grad for p in self.parameters()))]
+
+
+def reads_of(reads, step, *args, **kwargs):
+    reads.clear()
+    results = step(*args, **kwargs)
+    return len(reads), results
+
+
+def assert_same(results, expected):
+    for actual, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("1d", marks=pytest.mark.on(2)),
+        pytest.param("sequence", marks=pytest.mark.on(2)),
+        pytest.param("2d", marks=pytest.mark.on(4)),
+        pytest.param("3d", marks=pytest.mark.on(8)),
+    ],
+)
+def test_six_blocks_read_as_often_as_two_and_give_the_checked_numbers(kind, monkeypatch):
+    model, reads = Model(kind), record_host_reads(monkeypatch)
+    checked, expected = reads_of(reads, model.step, 2)
+    shallow, results = reads_of(reads, model.step, 2, tp.unchecked)
+    deep, _ = reads_of(reads, model.step, 6, tp.unchecked)
+    assert deep == shallow < checked
+    assert_same(results, expected)
+
+
+@pytest.mark.on(2)
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_recomputed_block_reads_nothing_though_backward_is_outside(reentrant, monkeypatch):
+    model, reads = Model("sequence"), record_host_reads(monkeypatch)
+    plain, expected = reads_of(reads, model.step, 2, tp.unchecked)
+    run = partial(recompute, use_reentrant=reentrant, preserve_rng_state=False)
+    recomputed, results = reads_of(reads, model.step, 2, tp.unchecked, run=run)
+    assert recomputed == plain
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_close(actual, wanted)
+
+
+def hybrid(function, x):
+    """The recompute of pipelines."""
+    group = paddle.distributed.fleet.get_hybrid_communicate_group().get_model_parallel_group()
+    return recomputes.recompute_hybrid({"mp_group": group}, function, x)
+
+
+def nested(function, x):
+    return recompute(lambda y: recompute(function, y * 2), x)
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["forward-inside", "backward-inside"])
+@pytest.mark.parametrize(
+    "run",
+    [
+        pytest.param(recompute, id="reentrant"),
+        pytest.param(partial(recompute, use_reentrant=False), id="hooks"),
+        pytest.param(nested, id="nested"),
+        pytest.param(hybrid, id="hybrid", marks=pytest.mark.on(2)),
+    ],
+)
+def test_backward_and_recompute_keep_the_setting_of_forward(run, inside, monkeypatch):
+    seen = []
+
+    def function(x):
+        seen.append(is_unchecked())
+        y = custom_gradient(paddle.clone, lambda g: seen.append(is_unchecked()) or [g], [x])
+        return y.tanh()
+
+    with tp.unchecked() if inside else nullcontext(), monkeypatch.context() as patch:
+        if run is hybrid:  # it refuses a CPU by name, and needs nothing else of a GPU
+            patch.setattr(paddle, "get_device", lambda: "gpu:0")
+            patch.setattr(paddle, "get_rng_state", partial(paddle.get_rng_state, "cpu"))
+        y = run(function, tensor([1.0], trainable=True))
+    with nullcontext() if inside else tp.unchecked():
+        y.backward()
+    assert len(seen) >= 3 and set(seen) == {inside}
+
+
+def test_blocks_nest_and_an_error_ends_them():
+    with pytest.raises(KeyError), tp.unchecked():
+        with tp.unchecked():
+            pass
+        assert is_unchecked()
+        raise KeyError
+    assert not is_unchecked()
+
+
+@pytest.mark.on(2)
+@pytest.mark.parametrize("name", ["gather", "all_gather"])
+def test_gathers_take_the_parts_to_be_equal(group, name, monkeypatch):
+    x, reads = paddle.full([2], group.rank, "float32"), record_host_reads(monkeypatch)
+    with tp.unchecked():
+        y = getattr(tp.comm, name)(x, group)
+    assert not reads and y.tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.on(4)
+def test_grid_functions_take_tensors_that_no_layer_made(monkeypatch):
+    layout, reads = grid_layout(), record_host_reads(monkeypatch)
+    x, weight, _, y = cuts_of(layout)
+    with tp.unchecked():
+        inputs = normal((4, 6), (6, 2))
+        check_twin(partial(grid.matmul, layout=layout), torch.matmul, inputs, (x, weight), y)
+        check_twin(
+            partial(grid.rms_norm, layout=layout),
+            lambda x, weight: torch.rms_norm(x, [HIDDEN], weight, 1e-6),
+            normal((4, HIDDEN), (HIDDEN,)),
+            (x, block(layout, [[layout.features]])),
+            x,
+        )
+    assert not reads
