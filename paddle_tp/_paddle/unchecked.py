@@ -43,7 +43,7 @@ def carry_into_backward() -> None:
     """
     for name in ("run_backward", "run_partial_grad"):
         setattr(core.eager, name, _with_setting(getattr(core.eager, name), False))
-    plain = importlib.import_module("paddle.distributed.fleet.recompute.recompute")
+    plain: Any = importlib.import_module("paddle.distributed.fleet.recompute.recompute")
     hybrid = importlib.import_module("paddle.distributed.fleet.recompute.recompute_hybrid")
     for layer in (plain.RecomputeFunction, hybrid._HPRecomputeFunction):
         layer.forward = staticmethod(_binding(layer.forward, 1))

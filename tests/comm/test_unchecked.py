@@ -89,6 +89,7 @@ def test_six_blocks_read_as_often_as_two_and_give_the_checked_numbers(kind, monk
     deep, _ = reads_of(reads, model.step, 6, tp.unchecked)
     assert deep == shallow < checked
     assert_same(results, expected)
+    assert sum("head/inputs/targets.py" in place for place in reads) == 1  # the labels
 
 
 @pytest.mark.on(2)

@@ -5,6 +5,7 @@ in which its collectives differ, and 3 x 3 those that need more than two panels.
 """
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -164,6 +165,31 @@ def test_losses_of_fewer_tokens_than_the_grid_has_parts(layout):
             (x, weight, bias),
             whole,
         )
+
+
+@pytest.mark.parametrize("mode", [nullcontext, tp.unchecked], ids=["checked", "unchecked"])
+def test_metrics_and_selected_ids(layout, mode):
+    case = random_head((4, 3), 6, M)
+    ids = np.random.default_rng(0).integers(0, M, (4, 3, 2))
+    dense = case.hidden.reshape(12, 6), case.weight, case.bias
+    hidden, weight, bias = (tensor(cut(x)) for cut, x in zip(cuts_of(layout), dense, strict=False))
+    head = hidden, weight, tensor(case.labels), bias, layout
+    with mode():
+        loss, metrics = grid.linear_cross_entropy(*head, shift=True, metrics=True)
+        selected = grid.linear_log_probs(*head, shift=True, ids=tensor(ids)).selected
+
+    scores = torch.tensor(affine(*dense)).reshape(4, 3, M)
+    log_probs, labels = scores.log_softmax(-1).numpy()[:, :-1], case.labels[:, 1:]
+    counts = labels != -100
+    assert_close(loss, reference.cross_entropy(scores, case.labels, shift=True))
+    assert int(metrics.tokens) == counts.sum()
+    assert_close(metrics.entropy, -(np.exp(log_probs) * log_probs).sum(-1)[counts].mean())
+    assert_close(metrics.accuracy, (log_probs.argmax(-1) == labels)[counts].mean())
+    assert (
+        metrics.prediction.numpy()[:, :-1] == np.where(counts, log_probs.argmax(-1), -100)
+    ).all()
+    expected = np.take_along_axis(log_probs, ids[:, 1:], -1) * counts[..., None]
+    assert_close(selected, np.pad(expected, [(0, 0), (0, 1), (0, 0)]))
 
 
 def dense_model():

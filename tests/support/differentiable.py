@@ -211,6 +211,8 @@ ON_A_GROUP = [
     Op("vocab_parallel_cross_entropy",
        lambda z: tp.vocab_parallel_cross_entropy(z, labels(), group=group(), reduction="mean"),
        loss_of_logits, LOGITS),
+    Op("ParallelCrossEntropy", lambda z: tp.nn.ParallelCrossEntropy()(z, labels()),
+       lambda z: -picked(z), LOGITS),
     Op("fused_head_and_loss_fn", paddlenlps(tp.fused_head_and_loss_fn), mean_loss, COLUMNS),
     Op("FusedHeadAndCrossEntropy", paddlenlps(tp.FusedHeadAndCrossEntropy.apply), mean_loss,
        COLUMNS),

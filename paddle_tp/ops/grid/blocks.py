@@ -107,14 +107,14 @@ class Blocks:
 
 
 @contextmanager
-def on_grid(layout: Layout, call: str = "loss", *, skippable: bool = True) -> Iterator[Blocks]:
-    """A block of checks that fails on the whole grid together. The rest is as in `Agreement`."""
+def on_grid(layout: Layout, call: str) -> Iterator[Blocks]:
+    """A block of checks that fails on the whole grid together. `call` names the op."""
     check_layout(layout)
     refuse_static_graph("An op on a 2D or 3D grid")
-    with Agreement(layout.grid.whole, f"grid.{call}", skippable=skippable) as agreement:
+    with Agreement(layout.grid.whole, f"grid.{call}", skippable=True) as agreement:
         agreement.same(layout=(layout.tokens, layout.features))
         yield (blocks := Blocks(layout, agreement))
-    if skippable and is_unchecked():
+    if is_unchecked():
         blocks.assume()
     else:
         blocks.settle()

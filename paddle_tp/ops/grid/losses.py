@@ -5,37 +5,29 @@ that last axis runs the 1D loss on its own tokens, and the lines' results are th
 Labels and token weights are whole, and every rank gets the whole result.
 """
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.modes import dtype_name, entry_point
 from paddle_tp._paddle.tensors import sum_dtype
 from paddle_tp.comm import collectives
 from paddle_tp.comm.grid import Layout
-from paddle_tp.comm.placement import Placement
 from paddle_tp.head.api import cross_entropy as head
 from paddle_tp.head.api import log_probs
 from paddle_tp.head.inputs.options import CrossEntropyOptions, LogProbOptions, OptionGroup
-from paddle_tp.head.inputs.relayed import RelayedLoss
-from paddle_tp.ops.grid.blocks import Blocks, on_grid
-
-_SETTLED_BY_THE_LAYOUT = ("group", "sequence_parallel")
+from paddle_tp.ops.grid.batch import GridBatch, GridRequest
+from paddle_tp.ops.grid.blocks import on_grid
 
 
 @entry_point
 def cross_entropy(logits: Tensor, labels: Tensor, layout: Layout, **options: Any) -> Tensor:
     """`vocab_parallel_cross_entropy`, with its options, for logits that lie in `layout`."""
-    with on_grid(layout) as blocks:
+    with on_grid(layout, "cross_entropy") as blocks:
         blocks.activation("logits", logits)
-        request = _Request(blocks, labels, CrossEntropyOptions, {"reduction": "mean"} | options)
+        request = GridRequest(blocks, labels, CrossEntropyOptions, {"reduction": "mean"} | options)
     *tokens, vocab = blocks.dense_shape("logits")
-    batch = request.batch(layout, "logits", tokens, vocab)
+    batch = request.batch(layout, "logits", tokens, vocab, sum_dtype(dtype_name(logits)))
     return batch.loss(lambda **keywords: head.vocab_parallel_cross_entropy(logits, **keywords))
 
 
@@ -82,9 +74,10 @@ def _open_head(
     layout: Layout,
     own: type[OptionGroup],
     options: dict[str, Any],
-) -> tuple[dict[str, Any], "_Batch"]:
-    with on_grid(layout) as blocks:
-        request = _Request(blocks, labels, own, options)
+) -> tuple[dict[str, Any], GridBatch]:
+    call = "linear_log_probs" if own is LogProbOptions else "linear_cross_entropy"
+    with on_grid(layout, call) as blocks:
+        request = GridRequest(blocks, labels, own, options)
         order = -1 if request.loss.options.scoring.transpose_y else 1
         blocks.activation("hidden", hidden)
         blocks.parameter("weight", weight, layout.weight_splits[::order])
@@ -93,7 +86,8 @@ def _open_head(
     blocks.require_equal(("hidden", -1), ("weight", features))
     blocks.require_equal(("weight", columns), ("bias", 0))
     grid, output, vocab = layout.grid, layout.output, blocks.dense_shape("weight")[columns]
-    batch = request.batch(output, "hidden", list(blocks.dense_shape("hidden")[:-1]), vocab)
+    wide = sum_dtype(dtype_name(weight))
+    batch = request.batch(output, "hidden", list(blocks.dense_shape("hidden")[:-1]), vocab, wide)
 
     for cut in reversed(blocks.placements["hidden"].cuts):
         if cut.group is not grid[layout.tokens[0]]:
@@ -101,7 +95,6 @@ def _open_head(
     for axis in output.tokens[1:]:
         hidden = collectives.split(hidden, grid[axis])
     # In float32 the ranks' gradients add up unrounded, and reach `main_grad` so.
-    wide = sum_dtype(dtype_name(weight))
     weight = collectives.replicated(weight, [], wide)
     for cut in reversed(blocks.placements["weight"].cuts):
         if cut.group is not grid[output.features]:
@@ -109,60 +102,3 @@ def _open_head(
     if bias is not None:
         bias = collectives.replicated(bias, [grid[axis] for axis in output.tokens], wide)
     return {"hidden": hidden, "weight": weight, "bias": bias}, batch
-
-
-class _Request:
-    """The checks that must come before any line of ranks starts on its own tokens."""
-
-    def __init__(
-        self, blocks: Blocks, labels: Tensor, own: type[OptionGroup], keywords: dict[str, Any]
-    ) -> None:
-        by = "on a grid, where the layout settles it"
-        self.keywords, self.loss = (
-            keywords,
-            RelayedLoss.of(own, keywords, _SETTLED_BY_THE_LAYOUT, by),
-        )
-        if keywords.get("metrics"):
-            raise ValueError("On a grid, take accuracy and entropy from linear_log_probs.")
-        self.targets = self.loss.targets(labels)
-        self.shape = list(labels.shape)
-        self.tokens = self.targets.read(self.loss.options.counting)
-        blocks.agreement.same(**self.loss.options.shared(), **self.tokens.facts())
-
-    def batch(self, layout: Layout, name: str, leading: list[int], vocab: int) -> "_Batch":
-        options, tokens = self.loss.options.counting, self.tokens
-        self.targets.check_against(name, [*leading, -1], self.loss.options)
-        self.loss.check_vocabulary(self.targets, tokens, vocab)
-        # Shifting and the mean's divisor need all tokens, so both go into labels and weights here.
-        labels = np.full(math.prod(leading), options.ignore_index)
-        weight = np.zeros(len(labels))
-        labels[tokens.rows] = tokens.labels
-        weight[tokens.rows] = tokens.factors(options.reduction)
-        placement = layout.grid.placement(leading, layout.splits(len(leading) + 1)[:-1])
-        own = slice(*placement.spans[0])
-        keywords = self.keywords | {
-            "labels": paddle.to_tensor(labels.reshape(leading)[own]),
-            "token_weight": paddle.to_tensor(weight.reshape(leading)[own]),
-            "shift": False,
-            "group": layout.grid[layout.features],
-        }
-        return _Batch(layout, placement, self.shape, keywords)
-
-
-@dataclass(frozen=True)
-class _Batch:
-    layout: Layout
-    placement: Placement  # of per-token results
-    shape: list[int]
-    keywords: dict[str, Any]  # for the 1D function, on this rank's tokens
-
-    def join(self, own: Tensor) -> Tensor:
-        for cut in reversed(self.placement.cuts):
-            own = collectives.gather(own, cut.group, cut.axis, cut.sizes)
-        return own.reshape(self.shape)
-
-    def loss(self, function: Callable[..., Tensor]) -> Tensor:
-        if self.keywords["reduction"] == "none":
-            return self.join(function(**self.keywords))
-        own = function(**self.keywords | {"reduction": "sum"})
-        return self.layout.grid.all_reduce(own, self.layout.tokens)
