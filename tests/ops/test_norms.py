@@ -105,6 +105,6 @@ def test_a_parameter_that_fleets_hooks_would_sum_again_is_refused(build, name):
 def test_fleets_hooks_sum_once_for_a_norm_that_does_not():
     layer = tp.nn.LayerNorm(H)
     fleets.mark_as_sequence_parallel_parameter(layer.bias)
-    fleets.register_sequence_parallel_allreduce_hooks(layer, 1, True)
+    fleets.register_sequence_parallel_allreduce_hooks(layer, 1, False)
     layer(tensor(normal((3, H))[0])).sum().backward()
     assert_close(layer.bias.grad, np.full(H, 6.0))
