@@ -19,6 +19,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
+from paddle.base import core
 
 from paddle_tp._paddle.delivery import DeferredGradient, Destination
 from paddle_tp._paddle.graphs import trace_custom_gradient
@@ -124,7 +125,7 @@ class _Backward:
             return links
         # `backward()` reaches every leaf, and this one before the `_Input` nodes. `paddle.grad`,
         # which must leave `main_grad` alone, never does.
-        leaf, reached = paddle.empty([]), self.accumulating
+        leaf, reached = _placeholder(), self.accumulating
         leaf.stop_gradient = False
         leaf._register_backward_hook(lambda: reached.append(True))
         return [leaf, *links]
@@ -167,7 +168,7 @@ class _Function(PyLayer):
         call, saved = ctx.call, _saved(ctx)
         with without_amp():
             call.run(gradient, saved)
-            return (call.deliver(*call.destinations),) if call.direct else (None,) * ctx.links
+        return (call.deliver(*call.destinations),) if call.direct else (None,) * ctx.links
 
 
 class _Input(PyLayer):
@@ -177,12 +178,16 @@ class _Input(PyLayer):
     def forward(ctx: Any, call: _Backward, index: int, x: Tensor) -> Tensor:
         ctx.call, ctx.index = call, index
         ctx.set_materialize_grads(False)
-        return paddle.empty([])
+        return _placeholder()
 
     @staticmethod
     def backward(ctx: Any, nothing: None) -> Tensor | None:
-        with without_amp():
-            return ctx.call.deliver(ctx.index)
+        return ctx.call.deliver(ctx.index)
+
+
+def _placeholder() -> Tensor:
+    """A tensor that only joins two nodes. It is on the host, whatever the device."""
+    return _C_ops.empty([], core.DataType.FLOAT32, core.CPUPlace())
 
 
 def _saved(ctx: Any) -> list[Tensor | None]:

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.groups import hybrid_group
-from paddle_tp._paddle.modes import dtype_name, is_eager_parameter
+from paddle_tp._paddle.modes import dtype_name, is_eager_parameter, without_amp
 from paddle_tp._paddle.tensors import HALVES, cast
 
 
@@ -53,19 +53,24 @@ class Destination:
         Autograd would round a float32 gradient to a half-precision parameter's dtype, on its way
         to fleet's hook that adds it to `main_grad`. So it is added here, and autograd gets None.
         """
-        owner, deferred = self.owner, isinstance(gradient, DeferredGradient)
-        if owner is None or not accumulating or not (deferred or self._rounds(gradient)):
-            return _as_tensor(gradient, self.dtype)
-        if (total := owner.main_grad) is None:
-            owner.main_grad = _as_tensor(gradient, "float32").contiguous()
-        elif deferred and dtype_name(total) == "float32" and total.is_contiguous():
-            gradient.add_to(total)
-        else:
-            total.add_(_as_tensor(gradient, dtype_name(total)))
+        if not isinstance(gradient, DeferredGradient) and dtype_name(gradient) == self.dtype:
+            return gradient
+        with without_amp():
+            if self.owner is None or not accumulating:
+                return _as_tensor(gradient, self.dtype)
+            _add_to_main_grad(self.owner, gradient)
         return None
 
-    def _rounds(self, gradient: Tensor) -> bool:
-        return dtype_name(gradient) != self.dtype
+
+def _add_to_main_grad(parameter: Tensor, gradient: Tensor | DeferredGradient) -> None:
+    if (total := parameter.main_grad) is None:
+        parameter.main_grad = _as_tensor(gradient, "float32").contiguous()
+        return
+    dtype = dtype_name(total)
+    if isinstance(gradient, DeferredGradient) and dtype == "float32" and total.is_contiguous():
+        gradient.add_to(total)
+    else:
+        total.add_(_as_tensor(gradient, dtype))
 
 
 def _as_tensor(gradient: Tensor | DeferredGradient, dtype: str) -> Tensor:
