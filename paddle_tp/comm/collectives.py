@@ -21,7 +21,7 @@ from paddle_tp._paddle.autograd import custom_gradient, needs_gradient
 from paddle_tp._paddle.groups import Group, c_identity
 from paddle_tp._paddle.modes import dtype_name, entry_point, in_static_graph, is_tensor
 from paddle_tp._paddle.tensors import FLOATS, cast, check_tensor, shape_of, sum_dtype
-from paddle_tp.comm import transport
+from paddle_tp.comm import guards, transport
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.groups import check_group, is_gloo, shard_sizes
 from paddle_tp.comm.transport import Sizes
@@ -156,6 +156,8 @@ def sizes_of_parts(
     x: Tensor, group: Group, axis: int, sizes: Sequence[int] | None, call: str = "all_gather"
 ) -> tuple[int, Sizes]:
     """The axis, made non-negative, and every rank's size along it. `call` names the caller."""
+    if call != "gather":  # which also joins the features of tokens that all ranks hold
+        guards.check_token_slices()
     if sizes is not None:
         axis = _check_axis(x, axis)
         parts = _check_sizes(sizes, group)

@@ -69,7 +69,8 @@ class LayerNorm(DenseTwinIsLayerNorm):
         mp_group: Group | None = None,
     ) -> None:
         super().__init__()
-        self.group = layer_group(mp_group) if flag("sequence_parallel", sequence_parallel) else None
+        self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
+        self.group = layer_group(mp_group) if self.sequence_parallel else None
         self._build(Placement((last_axis(normalized_shape),), ()), epsilon, weight_attr, bias_attr)
 
     @entry_point
@@ -91,7 +92,8 @@ class RMSNorm(DenseTwinIsRMSNorm):
         mp_group: Group | None = None,
     ) -> None:
         super().__init__()
-        self.group = layer_group(mp_group) if flag("sequence_parallel", sequence_parallel) else None
+        self.sequence_parallel = flag("sequence_parallel", sequence_parallel)
+        self.group = layer_group(mp_group) if self.sequence_parallel else None
         self._build(Placement((last_axis(normalized_shape),), ()), epsilon, weight_attr, False)
 
     @entry_point

@@ -1,37 +1,30 @@
-"""The differentiable collectives, on gloo and on stand-ins for the native calls."""
+"""The differentiable collectives, on ranks that behave as NCCL ranks do."""
 
 import itertools
 
 import numpy as np
 import paddle
-import paddle.distributed as dist
 import pytest
 
 import paddle_tp as tp
+from support.calls import native_calls
 from support.cases import (
     assert_close,
-    check_cross_entropy,
     even_sizes,
     own,
     random_head,
     random_sizes,
     tensor,
 )
-from support.native import native_group
 
 pytestmark = pytest.mark.on(2, 3)
 OPS = ["copy", "all_reduce", "split", "gather", "all_gather", "reduce_scatter"]
 
 
-@pytest.fixture(params=["gloo", "native"])
-def any_group(request, group, monkeypatch):
-    return group if request.param == "gloo" else native_group(group, monkeypatch)
-
-
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("seed", range(12))
-def test_output_and_gradient(any_group, name, seed):
-    group, rng = any_group, np.random.default_rng(seed)
+def test_output_and_gradient(group, name, seed):
+    rng = np.random.default_rng(seed)
     shape = [(6, 6), (5, 7), (3, 1, 4), (7,)][seed % 4]
     dtype = ["float32", "float16", "bfloat16", "float64"][seed // 3]
     axis = int(rng.integers(-len(shape), len(shape)))
@@ -66,34 +59,28 @@ def test_output_and_gradient(any_group, name, seed):
     assert_close(dy, forms[dy_form](upstream), 0)
 
 
-def test_other_consumers_of_a_copied_value_count_once(any_group):
+def test_other_consumers_of_a_copied_value_count_once(group):
     x = tensor(np.ones(3), trainable=True)
     y = x * 1
-    (tp.comm.copy(y, any_group) + y).sum().backward()
-    assert_close(x.grad, np.full(3, any_group.nranks + 1), 0)
+    (tp.comm.copy(y, group) + y).sum().backward()
+    assert_close(x.grad, np.full(3, group.nranks + 1), 0)
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_a_second_backward_raises(any_group, name):
-    y = getattr(tp.comm, name)(tensor(np.ones((6, 2)), trainable=True), any_group)
+def test_a_second_backward_raises(group, name):
+    y = getattr(tp.comm, name)(tensor(np.ones((6, 2)), trainable=True), group)
     y.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="second backward"):
         y.backward()
 
 
-def test_other_devices_use_paddles_native_calls(group, monkeypatch):
-    native = native_group(group, monkeypatch)
+def test_they_use_paddles_native_calls(group, monkeypatch):
+    log = native_calls(group, monkeypatch)
     x = tensor(np.ones((6, 2)), trainable=True)
-    y = tp.comm.gather(tp.comm.copy(x, native), native, -1, [2] * group.nranks)
-    tp.comm.reduce_scatter(y, native).sum().backward()
-    calls = [call for call in native.process_group.log if call != "wait"]
+    y = tp.comm.gather(tp.comm.copy(x, group), group, -1, [2] * group.nranks)
+    tp.comm.reduce_scatter(y, group).sum().backward()
+    calls = [call for call in log if call != "wait"]
     assert calls == ["c_identity", "c_concat", "reduce_scatter", "all_gather", "all_reduce"]
-
-
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_the_head_runs_on_native_calls(group, monkeypatch, backend, sequence_parallel):
-    case = random_head(backend=backend, chunk_size=9, sequence_parallel=sequence_parallel)
-    check_cross_entropy(case, native_group(group, monkeypatch))
 
 
 def test_parts_that_do_not_fit_fail_on_every_rank(group):
@@ -110,16 +97,6 @@ def test_parts_that_do_not_fit_fail_on_every_rank(group):
 def test_without_a_group_they_return_their_input(name):
     x = paddle.ones([2])
     assert getattr(tp.comm, name)(x, None) is x
-
-
-@pytest.mark.on(2)
-def test_gloo_still_lacks_what_is_made_up_for(group):
-    repaired, plain = (paddle.full([4], 1.5).astype("float16") for _ in range(2))
-    dist.all_reduce(repaired, group=group)
-    dist.reduce(plain, 0, group=group)
-    assert repaired.astype("float32").tolist() == [3.0] * 4 != plain.astype("float32").tolist()
-    with pytest.raises(RuntimeError, match="cpu kernel"):
-        paddle._C_ops.c_identity(paddle.ones([2]), group.id, True, True)
 
 
 def test_ranks_in_different_functions_all_get_one_error(group):

@@ -12,8 +12,8 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_tp as tp
-from paddle_tp.kernels.cpu import blas
 from paddle_tp.kernels.cpu.backend import CpuBackend
+from paddle_tp.kernels.cpu.library import Kernel, Pass
 from support import reference
 from support.cases import NAMES, assert_close, check_cross_entropy, random_head, tensor
 
@@ -29,13 +29,15 @@ def loss_of(case, group, tensors, **options):
 @pytest.fixture
 def work(monkeypatch):
     """The CPU back end's matmul work, in units of rows times columns times depth."""
-    counts, matmul = Counter(), blas.matmul
+    counts, run = Counter(), Kernel.run
 
-    def counting(a, b, out, **options):
-        counts["matmul"] += a.size * b.shape[1]
-        return matmul(a, b, out, **options)
+    def counting(self, which, parts, fields):
+        backward = which == Pass.BACKWARD
+        products = ("dx" in fields) + ("dw" in fields) if backward else "weight" in fields
+        counts["matmul"] += products * fields["tokens"] * fields["width"] * fields.get("hidden", 0)
+        run(self, which, parts, fields)
 
-    monkeypatch.setattr(blas, "matmul", counting)
+    monkeypatch.setattr(Kernel, "run", counting)
     return counts
 
 
@@ -54,8 +56,8 @@ def test_only_needed_matmuls_run_and_only_for_tokens_that_count(
 
 @pytest.mark.on(1)
 def test_no_grad_makes_no_gradient_buffer(work, monkeypatch):
-    case, shapes, zeros = random_head(backend="cpu"), [], CpuBackend.zeros
-    monkeypatch.setattr(CpuBackend, "zeros", lambda self, s: shapes.append(s) or zeros(self, s))
+    case, shapes, empty = random_head(backend="cpu"), [], CpuBackend.empty
+    monkeypatch.setattr(CpuBackend, "empty", lambda self, s: shapes.append(s) or empty(self, s))
     with paddle.no_grad():
         loss = loss_of(case, None, case.tensors(None))
     counted = (case.labels != -100).sum()

@@ -15,6 +15,7 @@ from paddle import Tensor
 from paddle_tp._paddle.autograd import needs_gradient
 from paddle_tp._paddle.modes import dtype_name
 from paddle_tp._paddle.tensors import FLOATS, check_tensor, resized
+from paddle_tp.comm import guards
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.grid import Grid, Layout, Splits, check_layout
 from paddle_tp.comm.groups import shard_sizes
@@ -111,6 +112,7 @@ def on_grid(layout: Layout, call: str) -> Iterator[Blocks]:
     """A block of checks that fails on the whole grid together. `call` names the op."""
     check_layout(layout)
     refuse_static_graph("An op on a 2D or 3D grid")
+    guards.check_token_slices()
     with Agreement(layout.grid.whole, f"grid.{call}", skippable=True) as agreement:
         agreement.same(layout=(layout.tokens, layout.features))
         yield (blocks := Blocks(layout, agreement))
