@@ -58,7 +58,7 @@ class GridRequest:
         with without_amp():
             for keyword, whole in self._settled_targets(dtype).items():
                 whole = _reshaped(whole, [*leading, *whole.shape[len(self.shape) :]])
-                keywords[keyword] = narrow(whole, 0, *placement.spans[0])
+                keywords[keyword] = paddle.assign(narrow(whole, 0, *placement.spans[0]))
         return GridBatch(layout, placement, self.shape, keywords)
 
     def _settled_targets(self, dtype: str) -> dict[str, Tensor]:
