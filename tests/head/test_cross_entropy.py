@@ -5,6 +5,7 @@ import math
 from functools import partial
 
 import numpy as np
+import paddle
 import pytest
 import torch
 
@@ -56,6 +57,19 @@ def test_a_uniform_mask_gives_the_unmasked_mean(head, group):
 def test_a_mask_of_one_does_not_revive_an_ignored_label(head, group):
     masked = check_cross_entropy(head(token_weight=np.ones(37)), group)
     assert float(masked) == float(run(head(), group)[0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_labels_and_weights_may_be_slices_of_a_batch(group, dtype):
+    case = random_head(token_weight=np.linspace(0, 2, 37), class_weight=np.linspace(1, 2, 33))
+
+    def call(hidden, weight, labels, bias, **options):
+        for name in ("token_weight", "class_weight"):
+            options[name] = paddle.stack([options[name] * i for i in (3, 1, 5)]).astype(dtype)[1]
+        labels = paddle.stack([labels * 0, labels, labels * 0])[1]
+        return tp.linear_cross_entropy(hidden, weight, labels, bias, **options)
+
+    check_cross_entropy(case, group, call)
 
 
 def test_negative_token_weights(head, group):

@@ -149,7 +149,8 @@ def read_together(tensors: Sequence[Tensor | None]) -> list[np.ndarray | None]:
         if 0 not in x.shape:
             parts[i] = cast(x.detach(), dtype).reshape([-1]).contiguous()
     if len(parts) > 1:
-        words = paddle.concat([part.view("int32") for part in parts.values()]).numpy()
+        # A view in another dtype misplaces the start of a slice, so it is taken of a copy.
+        words = paddle.concat([part.clone().view("int32") for part in parts.values()]).numpy()
     else:
         words = next((part.numpy().view(np.int32) for part in parts.values()), np.zeros(0))
     for array in arrays:
