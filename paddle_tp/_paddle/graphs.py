@@ -5,6 +5,7 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, _C_ops
+from paddle.base import core
 from paddle.distributed.communication.group import Group
 from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
@@ -33,6 +34,17 @@ def trace_custom_gradient(
     result = paddle.static.nn.static_pylayer(forward, [output, *inputs], differentiate)
     result.stop_gradient = False
     return result
+
+
+def register_nccl_communicator(group: Group) -> None:
+    """Let the executor find a communicator for `group`. All its ranks must call this.
+
+    `ParseDeviceContext` in paddle/fluid/framework/new_executor/instruction/instruction_util.cc
+    looks up that of `all_reduce` and `all_gather` under the group's id, where only static groups
+    keep theirs. A second call changes nothing.
+    """
+    store = core.create_or_get_global_tcp_store()
+    core.CommContextManager.create_nccl_comm_context(store, str(group.id), group.rank, group.nranks)
 
 
 def graph_all_reduce(x: Tensor, group: Group) -> Tensor:

@@ -30,9 +30,12 @@ def init(
 ) -> Any:
     """Start fleet with these degrees of parallelism, and return its HybridCommunicateGroup.
 
-    On CPU ranks this first repairs Paddle's gloo support. A second call with the same degrees
-    returns the same group. Above tensor degree 1 fleet reseeds Paddle, on all ranks alike, with a
-    number drawn from the first rank's generator.
+    On CPU ranks this first repairs Paddle's gloo support. On every device it guards token slices
+    and shards against fleet's wrappers. A second call with the same degrees returns the same
+    group, and changes neither `strict` nor `timeout`.
+
+    Above tensor degree 1 fleet reseeds Paddle, on all ranks alike, with a number drawn from the
+    first rank's generator.
 
     Args:
         tensor: the ranks that share each layer's weights.

@@ -13,9 +13,14 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_tp._paddle.graphs import graph_all_gather, graph_all_reduce, last_traced_collective
+from paddle_tp._paddle.graphs import (
+    graph_all_gather,
+    graph_all_reduce,
+    last_traced_collective,
+    register_nccl_communicator,
+)
 from paddle_tp._paddle.groups import Group, c_concat, core, default_group
-from paddle_tp._paddle.modes import dtype_name, in_static_graph, is_tensor
+from paddle_tp._paddle.modes import device_type, dtype_name, in_static_graph, is_tensor
 from paddle_tp._paddle.tensors import (
     HALVES,
     after,
@@ -181,8 +186,11 @@ def _in_turn(x: Tensor) -> Tensor:
 
 
 def _for_graph(group: Group) -> Group:
-    """On a CPU, Paddle silently runs every static collective over the first group that it met."""
-    if is_gloo(group):
+    """`group`, made ready for a static graph's collectives."""
+    if device_type() == "gpu":
+        register_nccl_communicator(group)
+    elif is_gloo(group):
+        # Paddle would silently run every static collective over the first group that it met.
         first = vars(default_group()).setdefault("paddle_tp_graph_ranks", group.ranks)
         if first != group.ranks:
             raise RuntimeError(

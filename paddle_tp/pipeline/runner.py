@@ -57,6 +57,8 @@ class Runner:
     def __init__(self, model: PipelineLM, micro_batches: int = 1, **loss_options: Any) -> None:
         if not isinstance(model, PipelineLM):
             raise TypeError(f"model must be a PipelineLM, got {type(model).__name__}.")
+        if hybrid_group().get_sep_parallel_world_size() > 1:
+            raise ValueError("A Runner cannot average over fleet's sep_degree, which must be 1.")
         by = "to a Runner, where the Runner and the head settle it"
         # The head runs in mid-schedule, where an error would leave the other stages waiting.
         with Agreement(world_group(), "Runner") as agreement:
@@ -197,7 +199,7 @@ class Runner:
         return float(np.mean(_from_last_stages(own)))
 
     def _average_over_data_ranks(self) -> None:
-        """What earlier calls left is equal on all replicas, so averaging it again changes nothing."""
+        """What earlier calls left is equal on all replicas, so a second average keeps it."""
         hybrid = hybrid_group()
         for group in (hybrid.get_sharding_parallel_group(), hybrid.get_data_parallel_group()):
             if check_group(group) is not None:

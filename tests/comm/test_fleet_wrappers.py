@@ -13,6 +13,7 @@ from paddle.distributed.fleet.utils import hybrid_parallel_util
 
 import paddle_tp as tp
 from support.cases import assert_close, tensor
+from support.fleet_init import as_after, either_start
 
 pytestmark = pytest.mark.on(2)
 X = np.random.default_rng(0).normal(size=(2, 3, 4))  # each rank's tokens
@@ -27,7 +28,9 @@ class Calls(paddle.nn.Layer):
         return self.function(x)
 
 
-def test_layers_on_token_slices_get_each_ranks_own_input(group):
+@either_start
+def test_layers_on_token_slices_get_each_ranks_own_input(group, start, monkeypatch):
+    as_after(start, monkeypatch)
     dense = paddle.nn.Linear(4, 6, bias_attr=False)
     layer = tp.nn.ColumnParallelLinear.from_dense(
         dense, sequence_parallel=True, gather_output=False
@@ -74,7 +77,9 @@ def test_data_parallel_keeps_the_shards(group, layers):
     assert_close(layer.weight.grad, np.repeat(expected[:, None], 3, 1))
 
 
-def test_wrappers_that_would_mix_shards_are_refused(group):
+@either_start
+def test_wrappers_that_would_mix_shards_are_refused(group, start, monkeypatch):
+    as_after(start, monkeypatch)
     layer = tp.nn.RowParallelLinear(4, 6)
     before, parameters = layer.weight.numpy(), layer.parameters()
     optimizer = paddle.optimizer.SGD(1.0, parameters)

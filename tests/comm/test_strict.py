@@ -8,6 +8,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.layers.mpu import mp_ops
 
 from paddle_tp._paddle.schedules import fleet_strategy
+from paddle_tp.comm import transport
 from support.cases import assert_close, tensor
 
 pytestmark = pytest.mark.on(2)
@@ -137,6 +138,15 @@ def test_kernels_take_only_the_dtypes_that_the_gpu_registers(group):
         fleet.meta_parallel.ParallelCrossEntropy()(
             paddle.ones([2, 2]).astype("bfloat16"), paddle.zeros([2, 1], "int64")
         )
+
+
+def test_a_static_graph_on_a_gpu_registers_its_communicator(group, monkeypatch):
+    made, manager = [], paddle.base.core.CommContextManager
+    monkeypatch.setattr(transport, "device_type", lambda: "gpu")
+    monkeypatch.setattr(manager, "create_nccl_comm_context", lambda _, *a: made.append(a), False)
+    with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
+        transport.start_all_reduce(paddle.ones([2]), group)
+    assert made == [(str(group.id), group.rank, 2)]
 
 
 def test_c_concat_and_its_gradient(group):

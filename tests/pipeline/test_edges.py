@@ -9,11 +9,12 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 import paddle_tp as tp
 from paddle_tp import nn, pipeline
 from paddle_tp._paddle.fleet_wrappers import whole_sends
-from paddle_tp._paddle.schedules import temporary_strategy
+from paddle_tp._paddle.schedules import fleet_strategy, temporary_strategy
 from paddle_tp.comm import traffic
 from paddle_tp.comm.unchecked import unchecked
 from support import reference
 from support.cases import assert_close, tensor
+from support.fleet_init import as_after, either_start
 from support.staged import HIDDEN, IDS, LABELS, VOCAB, Mix, build, dense_forward, mine
 
 
@@ -62,6 +63,14 @@ def test_token_slices_cross_stages_unmixed(rows):
     assert_dense_loss_and_norm(sequence_parallel_model(), rows=rows)
 
 
+@pytest.mark.on("tensor2-pipeline2")
+def test_the_runner_is_right_under_the_users_own_fleet_init(monkeypatch):
+    as_after("fleet.init", monkeypatch)
+    before = str(fleet_strategy().strategy)
+    assert_dense_loss_and_norm(sequence_parallel_model())
+    assert str(fleet_strategy().strategy) == before
+
+
 @pytest.mark.on("tensor4-pipeline2")
 def test_a_grids_blocks_cross_stages_unmixed():
     layout = tp.comm.Layout.square()
@@ -70,7 +79,9 @@ def test_a_grids_blocks_cross_stages_unmixed():
 
 
 @pytest.mark.on("pipeline2")
-def test_stages_may_end_and_begin_with_a_transpose():
+@either_start
+def test_stages_may_end_and_begin_with_a_transpose(start, monkeypatch):
+    as_after(start, monkeypatch)
     # The first stage sends a transposed activation, and the second a transposed gradient.
     model = build(extra=[LayerDesc(Transpose)] * 2, depth=1, seg_method=[0, 3, 5])
     assert_dense_loss_and_norm(model)
