@@ -54,11 +54,11 @@ def unwrap_optimizer(optimizer: Any) -> tuple[Any, list[Tensor], Any]:
     Under sharding stage 1, the parameters are those that this rank updates.
     """
     while "_inner_opt" in (own := getattr(optimizer, "__dict__", {})):
-        if "_slice_params" in own or own.get("_rank2fused"):
+        if own.get("_rank2fused") or own.get("enable_fuse_optimizer_states"):
             raise ValueError(
-                "With split_param, tensor_fusion or comm_overlap in fleet's sharding_configs, the "
-                "optimizer keeps its state in flat buffers, which a checkpoint cannot hold. Turn "
-                "them off, or pass no optimizer and save its state_dict() on each rank."
+                "This optimizer fuses the state of several parameters, which a checkpoint cannot "
+                "hold. In fleet's sharding_configs, use split_param in place of tensor_fusion, "
+                "without enable_fuse_optimizer_states. Or save its state_dict() on each rank."
             )
         optimizer = optimizer._inner_opt
     if not isinstance(optimizer, paddle.optimizer.Optimizer):
@@ -71,6 +71,33 @@ def unwrap_optimizer(optimizer: Any) -> tuple[Any, list[Tensor], Any]:
     entries = optimizer._parameter_list
     parameters = [p for e in entries for p in (e["params"] if isinstance(e, dict) else [e])]
     return optimizer, parameters, optimizer._learning_rate
+
+
+def parameter_slices(optimizer: Any) -> list[tuple[Tensor, Tensor, int | None]]:
+    """For each parameter that this rank updates: it, what the optimizer is given, and an offset.
+
+    Under sharding with `split_param` the optimizer is given a slice of the flattened and padded
+    parameter, which starts at that offset. Otherwise it is given the parameter, with no offset.
+    """
+    given = [p for p in unwrap_optimizer(optimizer)[1] if not p.stop_gradient]
+    if not hasattr(optimizer, "_slice_params"):
+        return [(p, p, None) for p in given]
+    views = {
+        name: view
+        for buffer in optimizer._comm_buffer_list
+        for name, view in buffer._sharding_param_grad_view.items()
+    }
+    if not views:
+        raise ValueError(
+            "This optimizer does not know its slices yet. With sharding_comm_overlap, it learns "
+            "them in the pipeline's first step, so a checkpoint cannot hold its state before that."
+        )
+    slices: list[tuple[Tensor, Tensor, int | None]] = []
+    for piece in given:
+        if (view := views.get(piece.name)) and view._param_begin < view._param_end:
+            view.fill_slice_param(piece)  # as every step does
+            slices.append((view._param, piece, int(view._param_begin - view._index)))
+    return slices
 
 
 def sharding_reduces_in_backward() -> bool:

@@ -220,7 +220,9 @@ def _read(folder: Path, entries: Mapping[str, Entry], known: set[str]) -> _Store
     with Agreement(world, "load_checkpoint: verify"):
         for name in sorted(set(index["files"]) - done)[dist.get_rank() :: dist.get_world_size()]:
             verify(subfolder / name, index)
-    return _Stored(index, matches, {n: values[s] for n, s in own.items() if s in values}, states)
+    found = {name: values[stored] for name, stored in own.items() if stored in values}
+    filled = [(entry, names) for entry, names in matches if names[0] in found]  # not mere padding
+    return _Stored(index, filled, found, states)
 
 
 def _random_file() -> str:

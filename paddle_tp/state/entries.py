@@ -23,6 +23,8 @@ from paddle_tp.nn.sharded import layer_group, placements_of
 class Entry:
     tensor: Tensor
     placement: Placement
+    # Under sharding with `split_param`, `tensor` is a slice of the flattened, zero-padded shard.
+    flat_offset: int | None = None
 
 
 def local_entries(model: paddle.nn.Layer) -> dict[str, Entry]:

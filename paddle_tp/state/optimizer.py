@@ -8,7 +8,12 @@ from typing import Any
 from paddle import Tensor
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
-from paddle_tp._paddle.optimizers import forgetter_of_new_slots, optimizer_slots, unwrap_optimizer
+from paddle_tp._paddle.optimizers import (
+    forgetter_of_new_slots,
+    optimizer_slots,
+    parameter_slices,
+    unwrap_optimizer,
+)
 from paddle_tp.comm.placement import Placement
 from paddle_tp.state.entries import Entry
 
@@ -25,17 +30,18 @@ def optimizer_entries(
     """
     if optimizer is None:
         return {}
-    plain, parameters, _ = unwrap_optimizer(optimizer)
-    trained = [p for p in parameters if not p.stop_gradient]
+    plain, slices = unwrap_optimizer(optimizer)[0], parameter_slices(optimizer)
     inside = {id(entry.tensor) for entry in entries.values()}
-    if outside := [p.name for p in trained if id(p) not in inside]:
+    if outside := [p.name for p, _, _ in slices if id(p) not in inside]:
         raise ValueError(f"The optimizer trains parameters outside the model: {outside[:3]}.")
     undo.callback(forgetter_of_new_slots(plain))
-    slots = optimizer_slots(plain, trained)
+    slots = optimizer_slots(plain, [given for _, given, _ in slices])
+    trained = {id(p): (given, offset) for p, given, offset in slices}
     return {
-        f"{PREFIX}{name}/{kind}": Entry(x, _slot_placement(kind, x, entry.placement))
+        f"{PREFIX}{name}/{kind}": _slot(kind, x, entry.placement, *trained[id(entry.tensor)])
         for name, entry in entries.items()
-        for kind, x in slots.get(entry.tensor.name, {}).items()
+        if id(entry.tensor) in trained
+        for kind, x in slots[entry.tensor.name].items()
     }
 
 
@@ -69,18 +75,21 @@ def set_scheduler_state(scheduler: LRScheduler, state: Mapping[str, Any]) -> Non
         scheduler.T_cur, scheduler.T_i = state.get("T_cur", position), state.get("T_i", period)
 
 
-def _slot_placement(kind: str, x: Tensor, parameter: Placement) -> Placement:
+def _slot(kind: str, x: Tensor, parameter: Placement, given: Tensor, offset: int | None) -> Entry:
     """A slot is divided as its parameter is, behind any leading axes, or is a single number."""
     shape = list(x.shape)
-    lead = len(shape) - len(parameter.shape)
+    lead = len(shape) - len(given.shape)
     # Adam's powers of beta and ASGD's count are single numbers, even for a shard of one entry.
     counts = shape == [1] and (kind.endswith("_pow_acc") or kind == "m")
-    if not counts and lead >= 0 and shape[lead:] == parameter.shape:
-        cuts = tuple(dataclasses.replace(cut, axis=cut.axis + lead) for cut in parameter.cuts)
-        return Placement((*shape[:lead], *parameter.dense_shape), cuts)
-    if parameter.cuts and shape not in ([], [1]):
+    if not counts and lead >= 0 and shape[lead:] == list(given.shape):
+        if lead == 0:
+            return Entry(x, parameter, offset)
+        if offset is None:
+            cuts = tuple(dataclasses.replace(cut, axis=cut.axis + lead) for cut in parameter.cuts)
+            return Entry(x, Placement((*shape[:lead], *parameter.dense_shape), cuts))
+    if (parameter.cuts or offset is not None) and shape not in ([], [1]):
         raise ValueError(
-            f"The optimizer's {kind} has shape {shape} for a shard of shape {parameter.shape}, so "
-            "there is no telling which part of the dense model's it is."
+            f"The optimizer's {kind} has shape {shape} for a shard of shape {list(given.shape)}, "
+            "so there is no telling which part of the dense model's it is."
         )
-    return Placement(tuple(shape), ())
+    return Entry(x, Placement(tuple(shape), ()))

@@ -18,8 +18,8 @@ import paddle
 
 from paddle_tp._paddle.checkpoints import StoredBlock, read_metadata
 from paddle_tp._paddle.modes import dtype_name
-from paddle_tp.comm.placement import Block
-from paddle_tp.state.entries import Entry
+from paddle_tp.state.blocks import blocks_of, from_shard, moved, overlap, region, to_shard
+from paddle_tp.state.entries import Entry, host_copy
 from paddle_tp.state.folder import StorageError, naming, seal, verify
 
 METADATA = "0.metadata"
@@ -39,7 +39,7 @@ def listing(entries: Mapping[str, Entry]) -> dict[str, Any]:
         name: {
             "dense": [entry.placement.dense_shape, dtype_name(entry.tensor)],
             "item_size": entry.tensor.element_size(),
-            "blocks": [[b.dense_offset, b.shape] for b in entry.placement.blocks if all(b.shape)],
+            "blocks": [[b.dense_offset, b.shape] for b in blocks_of(entry)],
         }
         for name, entry in entries.items()
     }
@@ -90,9 +90,9 @@ def write_file(
     """Returns the file's size and checksum."""
     with naming("write", path):
         values = {}
-        for name, offset, _ in blocks:
-            (own,) = (b for b in entries[name].placement.blocks if b.dense_offset == offset)
-            values[name] = own.of(entries[name].tensor.detach()).contiguous().cpu()
+        for name, offset, shape in blocks:
+            (own,) = (b for b in blocks_of(entries[name]) if b.dense_offset == offset)
+            values[name] = host_copy(np.array(to_shard(entries[name])[region(own.offset, shape)]))
         paddle.save(values, str(path))
         return seal(path)
 
@@ -100,17 +100,17 @@ def write_file(
 def read_shards(
     subfolder: Path, index: Mapping[str, Any], wanted: Mapping[str, Entry]
 ) -> tuple[dict[str, np.ndarray], set[str]]:
-    """This rank's shard of each wanted tensor, by stored name, and the files that were verified."""
+    """The values of each wanted entry, by stored name, and the files that were verified."""
     metadata = subfolder / METADATA
     verify(metadata, index)
-    blocks = {name: entry.placement.blocks for name, entry in wanted.items()}
+    blocks = {name: blocks_of(entry) for name, entry in wanted.items()}
     with naming("read", metadata):
         copies = {
             file: [
-                (stored, *regions)
+                (stored, own, *common)
                 for stored in held
                 for own in blocks.get(stored.name, ())
-                if (regions := _overlap(stored, own))
+                if (common := overlap((stored.offset, stored.shape), (own.dense_offset, own.shape)))
             ]
             for file, held in read_metadata(metadata).items()
         }
@@ -123,28 +123,16 @@ def read_shards(
         verify(path := subfolder / file, index)
         with naming("read", path):
             values = paddle.load(str(path), return_numpy=True)
-            for (name, _, shape), source, target in copies[file]:
+            for (name, offset, shape), own, start, sizes in copies[file]:
                 if values[name].shape != shape:
                     raise StorageError(f"{path} and {metadata} disagree on the shape of {name}.")
                 if name not in shards:
                     shards[name] = np.empty(wanted[name].placement.shape, values[name].dtype)
-                shards[name][target] = part = values[name][source]
-                filled[name] += part.size
-    for name, entry in wanted.items():
-        if filled[name] != math.prod(entry.placement.shape):
+                source = region(moved(start, offset, [0] * len(start)), sizes)
+                target = region(moved(start, own.dense_offset, own.offset), sizes)
+                shards[name][target] = values[name][source]
+                filled[name] += math.prod(sizes)
+    for name in wanted:
+        if filled[name] != sum(math.prod(block.shape) for block in blocks[name]):
             raise StorageError(f"{metadata} is damaged: its blocks do not make up {name}.")
-    return shards, {METADATA, *needed}
-
-
-def _overlap(stored: StoredBlock, own: Block) -> tuple[tuple[slice, ...], ...] | None:
-    """Where the entries that both hold lie in the stored block, and in this rank's shard."""
-    source, target = [], []
-    for begin, length, start, size, at in zip(
-        stored.offset, stored.shape, own.dense_offset, own.shape, own.offset, strict=True
-    ):
-        low, high = max(begin, start), min(begin + length, start + size)
-        if low >= high:
-            return None
-        source.append(slice(low - begin, high - begin))
-        target.append(slice(at + low - start, at + high - start))
-    return tuple(source), tuple(target)
+    return {name: from_shard(wanted[name], x) for name, x in shards.items()}, {METADATA, *needed}

@@ -9,13 +9,13 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle.distributed import fleet
-from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+from paddle.distributed.fleet.meta_parallel import LayerDesc, get_rng_state_tracker
 from paddle.optimizer import lr
 
-from paddle_tp import nn
+from paddle_tp import nn, pipeline
 from paddle_tp.state import shards
 from support.cases import assert_close, numbers
-from support.training import build, from_all, snapshot, step
+from support.training import build, distributed, from_all, snapshot, step
 
 DATA = Path(__file__).parents[1] / "data"
 SCHEDULES = {
@@ -172,16 +172,20 @@ def test_a_stored_checkpoint_from_three_ranks_opens(version):
 
 
 @pytest.mark.on("sharding2", "data2", "sharding2-tensor2")
-def test_fleets_wrapped_model_and_optimizer_resume(folder):
+@pytest.mark.parametrize("split", [False, pytest.param(True, marks=pytest.mark.on("sharding2"))])
+def test_fleets_wrapped_model_and_optimizer_resume(folder, split):
     hybrid = fleet.get_hybrid_communicate_group()
     replica = hybrid.get_sharding_parallel_rank() + hybrid.get_data_parallel_rank()
     x = paddle.eye(4) * (1 + replica)
 
     def wrapped():
-        model, optimizer = build()
-        return fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
+        model, optimizer = build(45)  # with `split`, the weight is cut in the middle of a row
+        optimizer = distributed(optimizer, split)
+        if split:  # on a CPU, Paddle's own unties plain gradients from the buffer that it reduces
+            optimizer.clear_grad = lambda: [p.grad.detach().zero_() for p in model.parameters()]
+        return fleet.distributed_model(model), optimizer
 
-    (model, optimizer), (again, its_optimizer), (bare, plain) = wrapped(), wrapped(), build()
+    (model, optimizer), (again, its_optimizer), (bare, plain) = wrapped(), wrapped(), build(45)
     step(model, optimizer, x)
     nn.save_checkpoint(folder, model, optimizer)
     nn.load_checkpoint(folder, again, its_optimizer)
@@ -196,8 +200,33 @@ def test_fleets_wrapped_model_and_optimizer_resume(folder):
         assert_close(p, numbers(expected))
 
 
+@pytest.mark.on("pipeline2")
+def test_a_pipeline_with_a_tied_head_and_dropout_resumes(folder):
+    ids = paddle.arange(8).reshape([2, 4]) % 5
+
+    def make():
+        block = [LayerDesc(paddle.nn.Linear, 3, 3), LayerDesc(nn.Dropout, 0.3, sharded=False)]
+        model = pipeline.PipelineLM(LayerDesc(nn.VocabParallelEmbedding, 5, 3), block * 2)
+        optimizer = paddle.optimizer.AdamW(0.1, parameters=model.parameters())
+        return model, optimizer, pipeline.Runner(model, 2)
+
+    def train(model, optimizer, runner):
+        loss = runner.forward_backward(ids, ids)
+        norm = float(nn.clip_grad_norm_(model.parameters(), 0.1))
+        optimizer.step()
+        optimizer.clear_grad()
+        return loss, norm, snapshot(model, optimizer)
+
+    unbroken, resumed = make(), make()
+    train(*unbroken)
+    nn.save_checkpoint(folder, *unbroken[:2])
+    expected = train(*unbroken)
+    nn.load_checkpoint(folder, *resumed[:2])
+    assert train(*resumed) == expected
+
+
 @pytest.mark.on("sharding2")
-def test_an_optimizer_with_flat_state_is_refused(folder, monkeypatch):
+def test_an_optimizer_with_fused_state_is_refused(folder, monkeypatch):
     model, optimizer = build()
     optimizer = fleet.distributed_optimizer(optimizer)
     monkeypatch.setitem(optimizer._inner_opt._rank2fused, 0, [])  # fusing needs a GPU

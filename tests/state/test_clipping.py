@@ -11,7 +11,7 @@ from paddle.distributed import fleet
 from paddle_tp import nn
 from paddle_tp.comm.groups import world_group
 from support.cases import assert_close, numbers, tensor
-from support.training import build, from_all
+from support.training import build, distributed, from_all
 
 WHOLE = np.random.default_rng(0).normal(size=(3, 4))
 
@@ -99,13 +99,14 @@ def test_what_has_no_one_norm_is_refused():
 
 
 @pytest.mark.on("sharding2", "data2", "sharding2-tensor2")
-def test_a_step_of_fleets_optimizer_takes_the_clipped_mean_gradient():
+@pytest.mark.parametrize("split", [False, pytest.param(True, marks=pytest.mark.on("sharding2"))])
+def test_a_step_of_fleets_optimizer_takes_the_clipped_mean_gradient(split):
     hybrid = fleet.get_hybrid_communicate_group()
     replica = hybrid.get_sharding_parallel_rank() + hybrid.get_data_parallel_rank()
     model, optimizer = build(rate=1.0, optimizer=paddle.optimizer.SGD)
     dense = paddle.nn.Sequential(paddle.nn.Linear(4, 7), paddle.nn.LayerNorm(7))
     nn.load_dense_state_dict(model, dense.state_dict())
-    optimizer = fleet.distributed_optimizer(optimizer)
+    optimizer = distributed(optimizer, split)
     batches = [tensor(WHOLE), tensor(WHOLE[:, ::-1] + 1)]
     sum((dense(x) ** 3).sum() / 2 for x in batches).backward()
     expected = math.hypot(*np.concatenate([numbers(p.grad).ravel() for p in dense.parameters()]))

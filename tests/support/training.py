@@ -1,7 +1,11 @@
 """A tiny training run for the tests of checkpoints and clipping."""
 
+from unittest import mock
+
 import paddle
 import paddle.distributed as dist
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils import tensor_fusion_helper
 
 from paddle_tp import nn
 from paddle_tp.comm.agreement import share_objects
@@ -15,6 +19,17 @@ def build(outputs=7, dtype="float32", rate=None, optimizer=paddle.optimizer.Adam
     model.to(dtype=dtype)
     rate = rate or paddle.optimizer.lr.StepDecay(0.1, 1)
     return model, optimizer(rate, parameters=model.parameters(), **options)
+
+
+def distributed(optimizer, split_param=False):
+    """Fleet's optimizer. `split_param` aligns its buffers as on a GPU, and knows no CPU's way."""
+    configs = fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"]
+    configs.split_param = split_param
+    try:
+        with mock.patch.object(tensor_fusion_helper, "get_current_device_type", lambda: "gpu"):
+            return fleet.distributed_optimizer(optimizer)
+    finally:
+        configs.split_param = False
 
 
 def step(model, optimizer, x=None):
