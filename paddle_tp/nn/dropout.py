@@ -1,6 +1,5 @@
 """Dropout whose masks fit the layout."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import dtype_name, eager_mode, entry_point
 from paddle_tp._paddle.tensors import cast, computable
 from paddle_tp.comm.agreement import Agreement
-from paddle_tp.nn.sharded import check_twin, layer_group
+from paddle_tp.nn.sharded import check_twin, copy_on_same_ranks, layer_group
 from paddle_tp.ops.norm import never_empty
 
 STREAM_PREFIX = "paddle_tp.dropout."
@@ -56,10 +55,7 @@ class Dropout(paddle.nn.Layer):
         self._slots = list(tracker.states_[self._stream])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Dropout":
-        memo.setdefault(id(self.group), self.group)  # a process group cannot be copied
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        return copy_on_same_ranks(self, memo)
 
     @classmethod
     def from_dense(cls, dense: paddle.nn.Dropout, **options: Any) -> "Dropout":

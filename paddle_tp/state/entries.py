@@ -38,7 +38,8 @@ def local_entries(model: paddle.nn.Layer) -> dict[str, Entry]:
             "An interleaved PipelineLayer names its parameters by layout. Build it as a "
             "paddle_tp.pipeline.PipelineLM, whose names do not change."
         )
-    placements, groups = {}, {}
+    placements: dict[int, Placement] = {}
+    groups: dict[int, Group] = {}
     for layer in model.sublayers(include_self=True):
         placements |= {id(getattr(layer, name)): p for name, p in placements_of(layer).items()}
         if isinstance(group := getattr(layer, "model_parallel_group", None), Group):
