@@ -35,7 +35,12 @@ def test_it_sees_activations_that_partial_sends_have_spliced(monkeypatch):
 
 @pytest.mark.on(2, "tensor2-pipeline2")
 def test_it_sees_inputs_that_fleet_has_overwritten(monkeypatch):
-    monkeypatch.setattr(TensorParallel, "_pre_forward", inspect.unwrap(TensorParallel._pre_forward))
+    def unguarded(*args, **kwargs):
+        return fleets_own(*args, **kwargs)
+
+    fleets_own = inspect.unwrap(TensorParallel._pre_forward)
+    unguarded.paddle_tp_guard = None  # so that building a Layer does not guard it again
+    monkeypatch.setattr(TensorParallel, "_pre_forward", unguarded)
     assert worst(layers.wrapped_by_fleet()) > GROSS
 
 

@@ -5,7 +5,15 @@ import pytest
 from paddle_tp import pipeline
 from paddle_tp.cli.demo.gpt import BLOCKS, HIDDEN
 from paddle_tp.cli.demo.train import MAX_NORM
-from support.demo_runs import MORE, STEPS, assert_follows, one_process_run, run_alone, run_here
+from support.demo_runs import (
+    FEW_BLOCKS,
+    MORE,
+    STEPS,
+    assert_follows,
+    one_process_run,
+    run_alone,
+    run_here,
+)
 from support.layouts import LAYOUTS
 
 pytestmark = pytest.mark.slow
@@ -15,20 +23,29 @@ def on(ranks, *values):
     return pytest.param(*values, marks=pytest.mark.on(ranks))
 
 
+def blocks_on(ranks):
+    return BLOCKS if ranks == "pipeline4" else FEW_BLOCKS  # interleaving needs them all
+
+
+def reference(folder, ranks):
+    return one_process_run(folder, blocks_on(ranks))
+
+
 def run_on(ranks, layout, *options):
     degrees = {"tensor": 1} | LAYOUTS[ranks]
     flags = [
         f"--{name}={degrees[name]}" for name in degrees.keys() & {"tensor", "pipeline", "data"}
     ]
-    return run_here(*flags, "--layout", *layout.split(), *options)
+    return run_here(blocks_on(ranks), *flags, "--layout", *layout.split(), *options)
 
 
-def parameters_held(layout, degrees, vocab=4096):
+def parameters_held(layout, ranks, vocab=4096):
+    degrees = LAYOUTS[ranks]
     tensor, side = degrees.get("tensor", 1), 2 if layout in ("2d", "3d") else 1
     block = 12 * HIDDEN**2 // tensor + 6 * HIDDEN // side
     table = vocab * HIDDEN // tensor * (pipeline.is_first_stage() or pipeline.is_last_stage())
     norm = 2 * HIDDEN // side * pipeline.is_last_stage()
-    return BLOCKS // degrees.get("pipeline", 1) * block + table + norm
+    return blocks_on(ranks) // degrees.get("pipeline", 1) * block + table + norm
 
 
 def assert_trains(ranks, layout, expected, *options):
@@ -37,7 +54,7 @@ def assert_trains(ranks, layout, expected, *options):
     assert_follows(run, expected)
     assert run["summary"]["backend"] == "cpu"
     if ranks != "3":  # whose shards are uneven
-        assert run["parameters"] == parameters_held(layout, LAYOUTS[ranks])
+        assert run["parameters"] == parameters_held(layout, ranks)
 
 
 def assert_resumed(run, expected):
@@ -55,7 +72,7 @@ def assert_resumed(run, expected):
     ],
 )
 def test_the_demo_matches_one_process(shared_folder, running_on, layout):
-    assert_trains(running_on, layout, one_process_run(shared_folder))
+    assert_trains(running_on, layout, reference(shared_folder, running_on))
 
 
 @pytest.mark.parametrize(
@@ -67,23 +84,31 @@ def test_the_demo_matches_one_process(shared_folder, running_on, layout):
     ],
 )
 def test_a_run_goes_on_in_another_layout(shared_folder, running_on, first, second):
-    expected, saved = one_process_run(shared_folder), shared_folder / f"demo-moved-{running_on}"
+    expected, saved = (
+        reference(shared_folder, running_on),
+        shared_folder / f"demo-moved-{running_on}",
+    )
     assert_trains(running_on, first, expected, "--save", saved)
     resumed = run_on(running_on, second, "--steps", MORE, "--resume", saved)
     assert_resumed(resumed, expected)
-    assert resumed["parameters"] == parameters_held(second, LAYOUTS[running_on])
+    assert resumed["parameters"] == parameters_held(second, running_on)
 
 
 @pytest.mark.parametrize("layout", [on("pipeline2", "1d"), on("tensor2-pipeline2", "sequence")])
 def test_a_checkpoint_of_one_process_resumes_on_ranks(shared_folder, running_on, layout):
-    expected = one_process_run(shared_folder)
+    expected = reference(shared_folder, running_on)
     resumed = run_on(running_on, layout, "--steps", MORE, "--resume", expected["checkpoint"])
     assert_resumed(resumed, expected)
 
 
 @pytest.mark.parametrize("layout", [on("tensor2-pipeline2", "1d"), on("8", "3d")])
 def test_a_checkpoint_of_ranks_resumes_in_one_process(shared_folder, running_on, layout):
-    expected, saved = one_process_run(shared_folder), shared_folder / f"demo-left-{running_on}"
+    expected, saved = (
+        reference(shared_folder, running_on),
+        shared_folder / f"demo-left-{running_on}",
+    )
     assert_trains(running_on, layout, expected, "--save", saved)
-    (resumed,) = run_alone(saved.with_suffix(".json"), ["--steps", MORE, "--resume", saved])
+    (resumed,) = run_alone(
+        saved.with_suffix(".json"), FEW_BLOCKS, ["--steps", MORE, "--resume", saved]
+    )
     assert_resumed(resumed, expected)

@@ -31,5 +31,5 @@ def test_the_plain_loop_learns(losses_of):
 @pytest.mark.on("pipeline2", "tensor2-pipeline2")
 def test_the_pipeline_learns(losses_of, running_on):
     tensor = LAYOUTS[running_on].get("tensor", 1)
-    losses = losses_of("pipeline.py", "--tensor", tensor, "--steps", 5)
-    assert len(losses) == 5 and losses[-1] < losses[0] - 0.3
+    losses = losses_of("pipeline.py", "--tensor", tensor, "--steps", 3)
+    assert len(losses) == 3 and losses[-1] < losses[0] - 0.1

@@ -67,7 +67,7 @@ class OnGrid:
         return nn.GridLinear(size, HIDDEN, START, layout=self.layout.output)
 
 
-class Block(paddle.nn.Layer):
+class TransformerBlock(paddle.nn.Layer):
     def __init__(self, kit: OneAxis | OnGrid) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = kit.norm().build_layer(), kit.norm().build_layer()
@@ -100,5 +100,5 @@ def layers_of(layout: str) -> OneAxis | OnGrid:
 def build(vocab: int, layout: str = "1d", interleave: int = 1) -> PipelineLM:
     """This rank's part of the model. The head is tied to the embedding."""
     kit = layers_of(layout)
-    layers = [*(LayerDesc(Block, kit) for _ in range(BLOCKS)), kit.norm()]
+    layers = [*(LayerDesc(TransformerBlock, kit) for _ in range(BLOCKS)), kit.norm()]
     return PipelineLM(kit.embedding(vocab), layers, num_virtual_pipeline_stages=interleave)
