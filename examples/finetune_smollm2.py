@@ -3,7 +3,8 @@
     python -m paddle.distributed.launch --nproc_per_node 2 examples/finetune_smollm2.py notes.txt
 
 The model has 9 heads and 3 key-value heads, which PaddleNLP's own tensor parallelism cannot divide
-between 2 ranks. It needs the `nlp` extra, and downloads the model from Hugging Face.
+between 2 ranks. It needs the `nlp` extra, and downloads the model from Hugging Face. On CPUs,
+launch it with the settings in docs/distributed.md.
 """
 
 import argparse

@@ -2,7 +2,8 @@
 
     python -m paddle.distributed.launch --nproc_per_node 2 examples/tensor_parallel_llama.py
 
-It learns to count. Run alone, or on any number of ranks up to 9, it prints the same losses.
+It learns to count, with the losses of the dense model. On CPUs, launch it with the settings in
+docs/distributed.md.
 """
 
 import paddle

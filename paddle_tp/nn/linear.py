@@ -174,7 +174,7 @@ class RowParallelLinear(_SplitLinear):
     @entry_point
     def forward(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
         if not self.input_is_parallel:
-            x = collectives.split(x, self.group, -1, self._cut and self._cut.sizes)
+            x = collectives.split(x, self.group, -1, self._cut.sizes if self._cut else None)
         return row_parallel_linear(
             x, self.weight, self.bias, self.group, sizes=sizes, **self._sequence
         )

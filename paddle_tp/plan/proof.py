@@ -117,7 +117,7 @@ class Proof:
 
         for match in pairs if split else []:
             if isinstance(match.style, Attention | MLP):
-                rows = sublayer(match.layer, match.style.output)
+                rows: Any = sublayer(match.layer, match.style.output)
                 width = next(p.shape[0] for p in rows.parameters() if p.is_distributed)
                 yield rows.register_forward_pre_hook(partial(meet, width))
 

@@ -53,7 +53,8 @@ class Region(OnRanks):
         self, name: str, block: Layer, last: bool, stock: Callable[..., Any], *args: Any, **kw: Any
     ) -> Any:
         self._sums.cover(block)
-        tokens, inputs = getattr(current_scope(), "tokens", None), (args, kw)
+        tokens: Any = getattr(current_scope(), "tokens", None)
+        inputs = (args, kw)
         hidden = next(
             (x for x in tensors_in(inputs) if x.ndim == 3 and x.is_floating_point()), None
         )
@@ -61,7 +62,7 @@ class Region(OnRanks):
             raise ValueError(f"Under sequence parallelism, {name} must get [batch, time, hidden].")
         if tokens is not None and tokens.running and tokens.opener is None:
             tokens.opener, tokens.is_split = block, True
-        running_tokens(name, sliced=True)
+        running_tokens(name, sliced=True)  # raises outside of the region
         replacements = copies(inputs, self.group, but=hidden)
         if tokens.opener is block:
             replacements[id(hidden)] = tokens.split(hidden)

@@ -1,7 +1,9 @@
 """`parallelize` on PaddleNLP's stock models."""
 
 import copy
+import re
 import runpy
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -70,15 +72,20 @@ def test_paddlenlps_lora(sequence):
 
 
 @pytest.mark.on(2)
-def test_the_example_fine_tunes_smollm2_from_the_dense_loss():
-    example, length = runpy.run_path(str(EXAMPLE)), 31
-    model, ids = example["load"](topics["objects"])
+def test_the_example_fine_tunes_smollm2_from_the_dense_loss(monkeypatch, capsys):
+    main, length = runpy.run_path(str(EXAMPLE))["main"], 31
+    model, ids = main.__globals__["load"](topics["objects"])
     ids = ids[:length] * 3  # so both steps see the same batch
     with paddle.no_grad():
         hidden = model.llama(paddle.to_tensor([ids[:length]]))[0][0].numpy().astype("float64")
     logits = hidden @ model.lm_head.weight.numpy().T
     dense = (logsumexp(logits, -1) - logits[range(length), ids[1 : length + 1]]).mean()
-    first, second = example["finetune"](model, ids, 2, length)
+
+    monkeypatch.setitem(main.__globals__, "load", lambda text: (model, ids))
+    monkeypatch.setattr(tp, "init", lambda tensor: None)  # these ranks have been started
+    monkeypatch.setattr(sys, "argv", ["", __file__, "--steps", "2", "--length", str(length)])
+    main()
+    first, second = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
     assert model.llama.layers[0].self_attn.num_heads == (6, 3)[paddle.distributed.get_rank()]
     assert first == pytest.approx(dense, abs=2e-5)
     assert second < first
