@@ -5,6 +5,8 @@ from typing import Any
 import paddle
 
 from paddle_tp._paddle.wrappers import embedding_rows, wrapped_model
+from paddle_tp.comm.groups import tensor_parallel_group
+from paddle_tp.comm.placement import placement_of
 from paddle_tp.compat.patch.libraries import FLEET, FORMERS, NLP, ancestry
 
 _ADAPTERS = tuple(f"{library}.peft." for library in (NLP, FORMERS, FLEET))
@@ -39,9 +41,18 @@ def built_vocabularies(model: Any) -> set[int]:
     named = _sizes(vars(layer).get("vocab_size") for layer in layers)
     if configured := configured_vocabularies(model):
         return named | {size for size in rows if size == max(rows | configured)}
-    matrices = [parameter.shape for parameter in model.parameters() if parameter.ndim == 2]
+    matrices = [_dense_shape(each) for each in model.parameters() if each.ndim == 2]
     features = {min(shape) for shape in matrices[-1:]}
     return named | (rows - features) | {max(shape) for shape in matrices[-1:]}
+
+
+def _dense_shape(weight: paddle.Tensor) -> list[int]:
+    if (placement := placement_of(weight)) is not None:
+        return list(placement.dense_shape)
+    shape, group = list(weight.shape), tensor_parallel_group()
+    if group is not None and weight.is_distributed:
+        shape[getattr(weight, "split_axis", shape.index(max(shape)))] *= group.nranks
+    return shape
 
 
 def _setting(config: Any, name: str) -> Any:

@@ -16,6 +16,7 @@ from paddle_tp._paddle.modes import amp_dtype, dtype_name, in_static_graph
 from paddle_tp._paddle.tensors import FLOATS, cast, computable
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import tensor_parallel_group
+from paddle_tp.comm.placement import placement_of
 from paddle_tp.compat.patch import deferred
 from paddle_tp.compat.patch.call import Call
 from paddle_tp.compat.patch.deferred import DeferredLogits, Origin
@@ -100,6 +101,8 @@ def _product(
     is_shard = group is not None and width * group.nranks in call.vocabularies
     if not (is_shard or width in call.vocabularies) or _is_own_code(caller()):
         return stock(*args, **kwargs)
+    if (placement := placement_of(weight)) is not None and placement.cuts:
+        return stock(*args, **kwargs)  # a head that we sharded ourselves calls `defer_head`
     if is_shard:
         # The fused head sums the hidden gradient over the ranks, which the model would do again.
         x = copied[1] if copied else _with_share_of_gradient(x, group.nranks)
