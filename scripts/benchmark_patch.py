@@ -1,6 +1,7 @@
-"""One forward and backward pass of SmolLM2 in PaddleNLP on a CPU, without and with the patch.
+"""One forward and backward pass in PaddleNLP on a CPU, without and with the patch.
 
-Prints a Markdown table. Needs the `nlp` extra and 8 GB. Each side runs in a fresh process.
+The model is SmolLM2, or with `--model bert` an untrained BERT-base with labels on 15% of its
+tokens. Prints a Markdown table. Needs the `nlp` extra and 8 GB. Each side runs in a fresh process.
 """
 
 import argparse
@@ -11,10 +12,35 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
 from finetune import SMOLLM2, encode, load_model, model_folder, positive
 
 from paddle_tp._tools.launch import CommandError, Report, launch
 from paddle_tp._tools.measure import MIB, HostMemory
+
+BERT, MASK_ID = "bert", 103
+
+
+def causal(folder: str, shape: list[int]) -> tuple[Any, Any, Any, Any]:
+    """The model, its head, and a batch's inputs and labels."""
+    import paddle
+
+    model, tokens = load_model(folder), shape[0] * shape[1]
+    ids = encode(folder, "\n\n".join(topics[name] for name in sorted(topics)))
+    inputs, labels = (paddle.to_tensor(ids[i : tokens + i]).reshape(shape) for i in (0, 1))
+    return model, model.lm_head, inputs, labels
+
+
+def masked(shape: list[int]) -> tuple[Any, Any, Any, Any]:
+    import paddle
+    from paddlenlp.transformers import BertConfig, BertForMaskedLM
+
+    paddle.seed(0)
+    model, rng = BertForMaskedLM(BertConfig()), np.random.default_rng(0)
+    ids = rng.integers(1000, model.config.vocab_size, shape)
+    chosen = rng.permutation(ids.size).reshape(shape) < round(0.15 * ids.size)
+    inputs, labels = np.where(chosen, MASK_ID, ids), np.where(chosen, ids, -100)
+    return model, model.cls.predictions.decoder, paddle.to_tensor(inputs), paddle.to_tensor(labels)
 
 
 def measure(settings: dict[str, Any], report: Report) -> None:
@@ -23,13 +49,12 @@ def measure(settings: dict[str, Any], report: Report) -> None:
     import paddle_tp as tp
 
     paddle.set_device("cpu")
-    model, shape = load_model(settings["folder"]), [settings["batch"], settings["length"]]
+    folder, shape = settings["folder"], [settings["batch"], settings["length"]]
+    model, head, inputs, labels = masked(shape) if folder == BERT else causal(folder, shape)
     model.train()
     if settings["patched"]:
         tp.patch(model)
     tokens = shape[0] * shape[1]
-    ids = encode(settings["folder"], "\n\n".join(topics[name] for name in sorted(topics)))
-    inputs, labels = (paddle.to_tensor(ids[i : tokens + i]).reshape(shape) for i in (0, 1))
     marks: dict[str, float] = {}
 
     def mark(name: str) -> None:
@@ -46,8 +71,8 @@ def measure(settings: dict[str, Any], report: Report) -> None:
         model.clear_gradients()
         return float(loss)
 
-    model.lm_head.register_forward_pre_hook(on_head)
-    step(inputs[:1, :16], labels[:1, :16])  # from here on the gradients exist, as in training
+    head.register_forward_pre_hook(on_head)
+    step(inputs[:1, :64], labels[:1, :64])  # from here on the gradients exist, as in training
     memory = HostMemory()
     memory.start()
     for _ in range(settings["repeats"]):
@@ -74,14 +99,15 @@ def best_of(settings: dict[str, Any]) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default=SMOLLM2, help="a folder, or a Hugging Face name")
+    parser.add_argument("--model", default=SMOLLM2, help="a folder, a Hugging Face name, or bert")
     parser.add_argument("--batch", type=positive, default=8)
     parser.add_argument("--length", type=positive, default=256)
     parser.add_argument("--repeats", type=positive, default=1)
     parser.add_argument("--threads", type=positive, default=os.cpu_count())
     options = parser.parse_args()
     try:
-        settings = vars(options) | {"folder": model_folder(options.model)}
+        folder = BERT if options.model == BERT else model_folder(options.model)
+        settings = vars(options) | {"folder": folder}
         stock, patched = (best_of(settings | {"patched": side}) for side in (False, True))
     except CommandError as error:
         sys.exit(str(error))

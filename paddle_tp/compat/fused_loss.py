@@ -1,17 +1,35 @@
 """PaddleNLP's `fused_head_and_loss_fn` and `FusedHeadAndCrossEntropy`."""
 
+import inspect
 import math
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_tp import _checks
+from paddle_tp._paddle.autograd import Gradients, custom_gradient
 from paddle_tp._paddle.groups import Group
-from paddle_tp._paddle.modes import entry_point, is_tensor
+from paddle_tp._paddle.modes import entry_point, in_static_graph, is_tensor
+from paddle_tp._paddle.sites import current_modes
 from paddle_tp._paddle.tensors import shape_of
 from paddle_tp.comm.groups import tensor_parallel_group
+from paddle_tp.head import eager
 from paddle_tp.head.api.cross_entropy import linear_cross_entropy
+from paddle_tp.head.core.objectives import CrossEntropy
+from paddle_tp.head.inputs.heads import HeadTensors
+from paddle_tp.head.inputs.options import (
+    Counting,
+    CrossEntropyOptions,
+    Execution,
+    Options,
+    Scoring,
+    Sharding,
+)
+from paddle_tp.head.inputs.plan import Call, make_plan
+from paddle_tp.head.inputs.targets import Targets
 
 
 @entry_point
@@ -34,7 +52,7 @@ def fused_head_and_loss_fn(
 
     `loss_mask` is its `token_weight`, `num_embeddings` its `vocab_size` and `loop_chunk_size` its
     `chunk_size`. `return_token_loss` gives each token's loss instead of the mean. A
-    `tensor_parallel_degree` of 1 means a whole weight; any other must be fleet's, and means a
+    `tensor_parallel_degree` of 1 or -1 means a whole weight; any other must be fleet's, and means a
     shard. `tensor_parallel_output` and `fused_linear` change no result, and are ignored.
     """
     return linear_cross_entropy(
@@ -52,12 +70,90 @@ def fused_head_and_loss_fn(
     )
 
 
-class FusedHeadAndCrossEntropy(PyLayer):
-    """`FusedHeadAndCrossEntropy.apply` takes the arguments of `fused_head_and_loss_fn`."""
+_SIGNATURE = inspect.signature(fused_head_and_loss_fn)
 
-    # Inside a PyLayer's forward, `no_grad` cannot be seen. So `apply` is the function that looks
-    # first, and then enters the head's own PyLayer.
-    apply: Any = staticmethod(fused_head_and_loss_fn)
+
+def _with_fused_signature(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    cls = inspect.Parameter("cls", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    signature = _SIGNATURE.replace(parameters=[cls, *_SIGNATURE.parameters.values()])
+    vars(method)["__signature__"] = signature
+    return entry_point(method)
+
+
+class FusedHeadAndCrossEntropy(PyLayer):
+    """`fused_head_and_loss_fn` as a PyLayer: `apply` takes the same arguments.
+
+    For a mean, `forward` makes the loss and the gradients chunk by chunk, and `backward` scales
+    them. For per-token losses `backward` makes the logits again. With a sharded vocabulary it
+    also sums the hidden states' gradient over the ranks.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden_states: Tensor,
+        lm_head_weight: Tensor,
+        lm_head_bias: Tensor | None,
+        labels: Tensor,
+        loss_mask: Tensor | None,
+        transpose_y: bool,
+        num_embeddings: int,
+        tensor_parallel_degree: int,
+        tensor_parallel_output: bool,
+        fused_linear: bool,
+        loop_chunk_size: int,
+        return_token_loss: bool,
+        ignore_index: int,
+    ) -> Tensor:
+        """The loss. `ctx.modes` has the caller's grad mode and `auto_cast`, which Paddle hides."""
+        inputs = hidden_states, lm_head_weight, lm_head_bias
+        options = Options(
+            CrossEntropyOptions(),
+            Scoring(transpose_y),
+            Counting(ignore_index, reduction="none" if return_token_loss else "mean"),
+            Sharding(num_embeddings),
+            Execution(loop_chunk_size),
+        )
+        targets = Targets(*(_like_tokens(x, hidden_states) for x in (labels, loss_mask)))
+        with ctx.modes():
+            head = HeadTensors(*inputs, options.scoring)
+            call = Call("linear_cross_entropy", [head], targets, options)
+            plan = make_plan(call, _group_of_degree(tensor_parallel_degree))
+            ids = plan.backend.upload(plan.tokens.labels)
+            ctx.chunks = eager.loss_pass(plan, CrossEntropy(plan.backend, plan.shard, ids, None))
+        checked = plan.heads[0].tensors
+        ctx.saved = checked if return_token_loss else ()
+        loss = ctx.chunks.forward(*checked)
+        return loss.reshape(plan.shape) if return_token_loss else loss
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        """The gradients of the hidden states, the weight and the bias; None for frozen ones."""
+        upstream = gradient.reshape([1, math.prod(gradient.shape)]) if ctx.saved else gradient
+        return ctx.chunks.backward(upstream, *ctx.saved)
+
+    @classmethod
+    @_with_fused_signature
+    def apply(cls, *args: Any, **kwargs: Any) -> Tensor:
+        """Run `forward`, with `backward` behind the guards that a bare PyLayer lacks.
+
+        It honours `no_grad`, hooks and `main_grad`, works in a static graph, and raises where a
+        second backward pass would crash the process.
+        """
+        return _apply(cls, *_SIGNATURE.bind(*args, **kwargs).args)
+
+
+def _apply(cls: type[FusedHeadAndCrossEntropy], *arguments: Any) -> Tensor:
+    inputs, settings = arguments[:3], arguments[3:]
+    if in_static_graph() or not all(x is None or is_tensor(x) for x in inputs):
+        return fused_head_and_loss_fn(*arguments)  # which traces it, or names the bad argument
+    ctx = SimpleNamespace(modes=current_modes())
+    return custom_gradient(
+        lambda *inputs: cls.forward(ctx, *inputs, *settings),
+        lambda gradient, *unchanged: cls.backward(ctx, gradient),
+        inputs,
+        save_inputs=bool(arguments[-2]),  # `return_token_loss`: backward needs them unchanged
+    )
 
 
 def _group_of_degree(degree: int) -> Group | None:

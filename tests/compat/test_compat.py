@@ -10,10 +10,9 @@ import pytest
 
 import paddle_tp as tp
 from paddle_tp.comm import traffic
-from paddle_tp.compat import matmul
 from support import reference
+from support.calls import native_calls
 from support.cases import assert_close, even_sizes, own, random_head, rank_and_size, tensor
-from support.native import native_group
 
 pytestmark = pytest.mark.on(1, 2, 3)
 FUSED = (
@@ -87,11 +86,10 @@ class TestLogits:
 
     @pytest.mark.on(2)
     def test_native_calls(self, group, linear, keep_sharded, monkeypatch):
-        native = native_group(group, monkeypatch)
-        monkeypatch.setattr(matmul, "tensor_parallel_group", lambda: native)
+        log = native_calls(group, monkeypatch)
         check_logits(group, linear, keep_sharded)
-        assert native.process_group.log.count("c_identity") == 1
-        assert native.process_group.log.count("c_concat") == (not keep_sharded)
+        assert log.count("c_identity") == 1
+        assert log.count("c_concat") == (not keep_sharded)
 
 
 def test_shapes_that_do_not_multiply_are_refused():
@@ -130,6 +128,26 @@ def test_the_fused_loss_follows_its_degree():
     assert_close(loss, reference.cross_entropy(case.scores(case.dense()), case.labels))
     with pytest.raises(ValueError, match="tensor_parallel_degree is 5, but fleet's"):
         tp.fused_head_and_loss_fn(*arguments, 5, True, False, 8, False, -100)
+
+
+@pytest.mark.on(1)
+def test_the_pylayers_own_forward_and_backward_run_behind_its_guards():
+    class Doubled(tp.FusedHeadAndCrossEntropy):
+        @staticmethod
+        def backward(ctx, gradient):
+            return tp.FusedHeadAndCrossEntropy.backward(ctx, gradient * 2)
+
+    case = random_head()
+    tensors, dense = case.tensors(None), case.dense()
+    settings = [tensor(case.labels), None, False, 33, -1, True, False, 8, False, -100]
+    tensors[1].stop_gradient = True
+    loss = Doubled.apply(*tensors, *settings)
+    loss.backward()
+    (2 * reference.cross_entropy(case.scores(dense), case.labels)).backward()
+    assert_close(tensors[0].grad, dense[0].grad.numpy())
+    assert tensors[1].grad is None
+    with pytest.raises(RuntimeError, match="second backward"):
+        loss.backward()
 
 
 @pytest.mark.on(1)

@@ -6,6 +6,7 @@ import re
 import warnings
 from pathlib import Path
 
+import numpy as np
 import paddle
 import pytest
 
@@ -15,22 +16,22 @@ DOCS = Path(__file__).parents[2] / "docs" / "models.md"
 OTHER_TASKS = re.compile("Classification|QuestionAnswering|MultipleChoice|RelationExtraction")
 
 
-def classes_with_labels(library, skip=()):
-    """By name, from each `transformers/*/modeling.py` that does not define such a name again."""
+def classes_with_labels(library):
+    """By name, from `transformers/*/modeling*.py`, without the auto-parallel and Pipe variants."""
     package = importlib.import_module(f"{library}.transformers")
     base = importlib.import_module(f"{library}.transformers.model_utils").PretrainedModel
     found = {}
     for path in sorted(Path(package.__file__).parent.glob("*/modeling*.py")):
         if re.search("auto|network|_pp|fleet", f"{path.parent.name}/{path.stem}"):
             continue
-        if path.parent.name in skip or "label" not in path.read_text("utf-8"):
+        if "label" not in path.read_text("utf-8"):
             continue
         module = importlib.import_module(f"{package.__name__}.{path.parent.name}.{path.stem}")
         for name, cls in vars(module).items():
             own = inspect.isclass(cls) and (cls.__module__, cls.__name__) == (module.__name__, name)
-            if own and issubclass(cls, base) and not OTHER_TASKS.search(name):
-                if any("label" in key for key in inspect.signature(cls.forward).parameters):
-                    found.setdefault(name, cls)
+            wanted = own and issubclass(cls, base) and not OTHER_TASKS.search(name)
+            if wanted and any("label" in key for key in inspect.signature(cls.forward).parameters):
+                found.setdefault(name, cls)
     return found
 
 
@@ -45,10 +46,13 @@ def documented(library, heading):
 
 def seeded_step(model, inputs):
     paddle.seed(0)  # for dropout
+    np.random.seed(0)  # for BigBird's random attention
     output = model(**{name: x.clone() if paddle.is_tensor(x) else x for name, x in inputs.items()})
     if isinstance(output, dict):
         output = output["loss"]
-    return gradients(model, output[0] if isinstance(output, tuple | list) else output)
+    if isinstance(output, tuple | list):
+        output = next(x for x in output if paddle.is_tensor(x) and x.size == 1)
+    return {name: value for name, value in gradients(model, output).items() if value.size}
 
 
 def outcome(build):

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 import paddle_tp as tp
+from paddle_tp.compat.patch.trainers import patch_trainers
 
 VOCAB, HIDDEN, LENGTH = 46, 32, 8
 TOLERANCE = 2e-5  # of the largest expected entry
@@ -78,6 +79,15 @@ def assert_same(actual, expected, tolerance=TOLERANCE):
 @contextlib.contextmanager
 def patched(model=None, **keywords):
     handle = tp.patch(model, **keywords)
+    try:
+        yield handle
+    finally:
+        handle.undo()
+
+
+@contextlib.contextmanager
+def patched_trainers(**keywords):
+    handle = patch_trainers(**keywords)
     try:
         yield handle
     finally:

@@ -14,7 +14,12 @@ from paddle import Tensor
 from paddle_tp._paddle.modes import amp_dtype, dtype_name, without_amp
 from paddle_tp._paddle.tensors import INTEGERS, cast
 from paddle_tp.compat.patch.call import Call
-from paddle_tp.compat.patch.deferred import DeferredLogits, factors_of, with_real_logits
+from paddle_tp.compat.patch.deferred import (
+    DeferredLogits,
+    factors_of,
+    is_deferred,
+    with_real_logits,
+)
 from paddle_tp.compat.patch.factors import Factors
 from paddle_tp.compat.patch.interception import suspended
 from paddle_tp.compat.patch.products import bound_arguments, caller, is_same_group
@@ -142,6 +147,7 @@ def _unfused(
     always: bool = False,
 ) -> Any:
     result = with_real_logits(cause, stock, args, kwargs)
-    if always or not call.vocabularies.isdisjoint(logits.shape[1:]):  # not some small classifier's
+    is_a_heads = always or is_deferred(logits) or not call.vocabularies.isdisjoint(logits.shape[1:])
+    if is_a_heads:  # and not some small classifier's
         call.report.note_unfused()
     return result

@@ -1,6 +1,5 @@
 """PaddleFormers' models on its shared head."""
 
-import importlib
 import inspect
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -12,9 +11,8 @@ from paddleformers import trainer as library
 from paddleformers.nn.criterion import loss_utils
 from paddleformers.nn.criterion.interface import CriterionLayer
 from paddleformers.peft import LoRAConfig, LoRAModel
+from paddleformers.peft.lora.lora_layers import LoRALinear
 
-import paddle_tp as tp
-from paddle_tp.compat.patch.families import FAMILIES, FORMERS
 from support.steps import (
     HIDDEN,
     LENGTH,
@@ -32,89 +30,7 @@ from support.steps import (
     step,
     train,
 )
-
-ROWS = {family.model.split(".")[2]: family for family in FAMILIES if family.library == FORMERS}
-COMMON = {
-    "vocab_size": VOCAB,
-    "hidden_size": HIDDEN,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "max_position_embeddings": 32,
-    "max_sequence_length": LENGTH,
-    "pad_token_id": 0,
-    "fuse_rms_norm": False,
-    "use_cache": False,
-    "tie_word_embeddings": False,
-}
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-QWEN_EXPERTS = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}
-GLM_EXPERTS = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
-ROPE = {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
-SETTINGS = {
-    "deepseek_v3": GLM_EXPERTS
-    | {
-        "num_key_value_heads": 4,
-        "q_lora_rank": 8,
-        "kv_lora_rank": 8,
-        "qk_rope_head_dim": 8,
-        "qk_nope_head_dim": 8,
-        "v_head_dim": 8,
-        "n_shared_experts": 1,
-        "first_k_dense_replace": 3,
-        "rope_scaling": {"rope_type": "default", "factor": 1.0},
-        "num_nextn_predict_layers": 0,
-    },
-    "ernie4_5_moe": {
-        "moe_num_experts": 4,
-        "moe_k": 2,
-        "moe_intermediate_size": 16,
-        "moe_group": "dummy",
-        "moe_layer_start_index": 2,  # its experts have no CPU kernels
-        "num_nextn_predict_layers": 0,
-    },
-    "glm4_moe": GLM_EXPERTS,
-    "glm4v_moe": GLM_EXPERTS | ROPE | {"partial_rotary_factor": 1.0},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "paddleocr_vl": ROPE,
-    "qwen2_5_vl": ROPE,
-    "qwen2_moe": QWEN_EXPERTS,
-    "qwen3_moe": QWEN_EXPERTS,
-    "qwen3_next": QWEN_EXPERTS | {"layer_types": ["full_attention"] * 2},
-    "qwen3_vl": ROPE,
-    "qwen3_vl_moe": QWEN_EXPERTS | ROPE,
-}
-VISION = {
-    "depth": 1,
-    "num_hidden_layers": 1,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_heads": 2,
-    "num_attention_heads": 2,
-    "out_hidden_size": HIDDEN,
-}
-
-
-def tiny(folder="llama", name=None, seed=0, **settings):
-    module, own_name = ROWS[folder].model.rsplit(".", 1)
-    cls = getattr(importlib.import_module(module), name or own_name)
-    settings = COMMON | SETTINGS.get(folder, {}) | settings
-    parts = getattr(cls.config_class, "sub_configs", {})
-    if "text_config" in parts:
-        settings = {"text_config": settings}
-    if "vision_config" in parts:
-        settings["vision_config"] = dict(VISION)
-    config = cls.config_class(**settings)
-    config.fuse_rms_norm = False
-    config.num_nextn_predict_layers = settings.get("num_nextn_predict_layers", 0)
-    return randomise(cls(config), seed)
-
-
-@pytest.mark.parametrize("folder", ROWS)
-def test_loss_and_gradients_match(folder):
-    assert_patch_matches(tiny(folder), batch(), return_dict=True)
+from support.tiny_formers import tiny
 
 
 @pytest.mark.parametrize(
@@ -133,13 +49,19 @@ def test_the_shared_heads_settings_match(settings):
 
 
 def test_gemmas_softcap_is_kept():
-    model = tiny("gemma3_text", final_logit_softcapping=0.7)
-    assert abs(step(model, batch())["loss"] - step(tiny("gemma3_text"), batch())["loss"]) > 0.05
+    model = tiny("gemma3_text", "Gemma3ForCausalLM", final_logit_softcapping=0.7)
+    assert (
+        abs(
+            step(model, batch())["loss"]
+            - step(tiny("gemma3_text", "Gemma3ForCausalLM"), batch())["loss"]
+        )
+        > 0.05
+    )
     assert_patch_matches(model, batch())
 
 
 def test_a_loss_mask_and_the_summed_loss_are_kept():
-    model, inputs = tiny("ernie4_5"), batch()
+    model, inputs = tiny("ernie4_5", "Ernie4_5ForCausalLM"), batch()
     inputs["loss_mask"] = paddle.rand([3, LENGTH]) * (inputs["labels"] > 9).astype("float32")
     assert_patch_matches(model, inputs, return_dict=False)
     expected = float(model(**inputs, return_dict=False)[1])
@@ -148,7 +70,7 @@ def test_a_loss_mask_and_the_summed_loss_are_kept():
 
 
 def test_multi_token_prediction_is_kept():
-    model = tiny("deepseek_v3", num_nextn_predict_layers=1)
+    model = tiny("deepseek_v3", "DeepseekV3ForCausalLM", num_nextn_predict_layers=1)
     inputs = batch()
     assert model.criterion.loss_type == "mtp_sft"
     assert_patch_matches(model, inputs, return_dict=False)
@@ -217,11 +139,28 @@ def test_fused_dpo_matches_the_unfused(size, packed):
         assert_same(dpo_step(size, packed, loss_subbatch_sequence_length=4, **settings), expected)
 
 
-def test_a_dpo_model_is_sent_to_the_other_patch():
+def test_the_fused_switch_with_sub_batches_takes_an_unset_degree_for_one_rank():
+    expected = step(tiny(), batch())
+    model = tiny(use_fused_head_and_loss_fn=True, loss_subbatch_sequence_length=4)
+    model.config.tensor_model_parallel_size = -1
+    with patched():
+        assert_same(step(model, batch()), expected)
+
+
+@pytest.mark.parametrize("settings", [{}, {"recompute_granularity": "selective"}], ids=str)
+def test_class_weights_on_the_criterion_count(settings):
+    model = tiny(loss_subbatch_sequence_length=4)
+    model.config.update(settings)
+    weight = paddle.linspace(0.5, 3, VOCAB)
+    model.criterion.loss_func = paddle.nn.CrossEntropyLoss(weight, reduction="none")
+    assert_patch_matches(model, batch())
+
+
+def test_a_lora_adapter_on_the_head_is_fused():
     model = tiny()
-    model.criterion = CriterionLayer(model.config, loss_type="dpo")
-    with pytest.raises(ValueError, match=r"'dpo' loss.*with no model"):
-        tp.patch(model)
+    model.lm_head = LoRALinear(HIDDEN, VOCAB, r=2, lora_alpha=4)
+    model.lm_head.weight.stop_gradient = True
+    assert_patch_matches(randomise(model), batch())
 
 
 @pytest.mark.on(1, 2)
@@ -237,22 +176,24 @@ def test_parallel_matmul_keeps_its_signature_and_adds_a_sharded_bias(group):
 
 
 @pytest.mark.on(2)
+@pytest.mark.parametrize("switch", [False, True])
 @pytest.mark.parametrize("sequence", [False, True])
-def test_tensor_parallel_llama_matches(group, sequence):
+def test_tensor_parallel_llama_matches(group, sequence, switch):
     model = tiny(
         tensor_model_parallel_size=2,
         tensor_parallel_rank=group.rank,
         tensor_parallel_output=True,
         sequence_parallel=sequence,
+        use_fused_head_and_loss_fn=switch,
     )
     assert model.lm_head.weight.shape[0] == VOCAB // 2
     assert_patch_matches(model, batch())
 
 
 @pytest.mark.on("pipeline2")
-@pytest.mark.parametrize("folder", ["llama", "phi3"])
-def test_three_steps_on_two_stages_match(folder, tmp_path):
-    name = ROWS[folder].model.rsplit(".", 1)[1] + "Pipe"
+@pytest.mark.parametrize("family", ["Llama", "Phi3"])
+def test_three_steps_on_two_stages_match(family, tmp_path):
+    folder, name = family.lower(), f"{family}ForCausalLMPipe"
     strategy = paddle.distributed.fleet.fleet._user_defined_strategy
     strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 2}
     stock, model = (tiny(folder, name, pipeline_model_parallel_size=2) for _ in range(2))

@@ -1,12 +1,14 @@
 """A tiny model of each PaddleNLP class that has a language-model loss."""
 
+import copy
 import inspect
 
+import numpy as np
 import paddle
 import pytest
 
 from support import every_class
-from support.steps import HIDDEN, LENGTH, VOCAB, batch, randomise
+from support.steps import HIDDEN, LENGTH, VOCAB, randomise
 
 # These take labels, but for another kind of loss, or leave the loss to their caller.
 NO_LANGUAGE_LOSS = """
@@ -20,7 +22,17 @@ CLASSES = {
     for name, cls in every_class.classes_with_labels("paddlenlp").items()
     if name not in NO_LANGUAGE_LOSS.split()
 }
-CAUSES = {}
+CAUSES = {
+    "DebertaForMaskedLM": "post_init",
+    "DebertaV2ForMaskedLM": "post_init",
+    "DeepseekV2ForCausalLM": "shape of input",
+    "DeepseekV3ForCausalLM": "shape of input",
+    "ErnieHealthForTotalPretraining": "the model applies",
+    "FunnelForMaskedLM": "cannot reshape",  # it returns its logits in place of its loss
+    "ReformerForMaskedLM": "_ReversibleFunction",
+    "ReformerModelWithLMHead": "_ReversibleFunction",
+    "VisualGLMModel": "layernorm",
+}
 
 
 def _each(names, value):
@@ -47,23 +59,72 @@ SMALL = (
     | _each("kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim", 8)
     | {"seq_length": LENGTH, "use_cache": False}
 )
-SETTINGS = {}
+PART = {"hidden_size": HIDDEN, "intermediate_size": 48, "num_hidden_layers": 1}
+PART |= {"num_attention_heads": 4, "encoder_hidden_size": HIDDEN}
+VISION = {"vision_config": PART | {"image_size": 8, "patch_size": 4}}
+TEXT = PART | {"vocab_size": VOCAB, "bos_token_id": 2, "eos_token_id": 2, "pad_token_id": 0}
+QUERIES = VISION | {"qformer_config": PART, "num_query_tokens": 2}
+CHATGLM = {"inner_hidden_size": 48, "gmask_token_id": 3, "mask_token_id": 4}
+SETTINGS = {
+    "blip": VISION | {"text_config": TEXT},
+    "blip_2": QUERIES | {"text_config": TEXT | {"word_embed_proj_dim": HIDDEN}},
+    "chatglm": CHATGLM,
+    "gpt": {"ignore_index": -100},
+    "minigpt4": QUERIES | {"text_config": TEXT},
+    "nezha": {"use_relative_position": True},
+    "qwen": {"seq_length": LENGTH},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 4},
+    "speecht5": {"conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2, "mask_time_prob": 0.0},
+    "t5": {"bos_token_id": 0},
+    "visualglm": QUERIES | {"text_config": TEXT | CHATGLM},
+}
 
 
-def small(config_class, **settings):
-    known = {key for cls in config_class.__mro__ for key in inspect.signature(cls.__init__).parameters}
-    return {key: value for key, value in SMALL.items() if key in known} | settings
+def config_of(cls, folder):
+    classes = cls.config_class.__mro__
+    known = {key for each in classes for key in inspect.signature(each.__init__).parameters}
+    settings = {key: value for key, value in SMALL.items() if key in known}
+    if cls.__name__ == "BlipTextLMHeadModel":
+        return cls.config_class(**settings)
+    if cls.__name__.endswith("WithImage"):
+        folder, settings["max_sequence_length"] = "chatglm", 64
+    config = cls.config_class(**copy.deepcopy(settings | SETTINGS.get(folder, {})))
+    if folder == "reformer":
+        config.is_decoder = cls.__name__.endswith("LMHead")
+    return config
+
+
+def inputs_of(folder, length):
+    """All that any class of this folder may ask for."""
+    ids, labels = map(paddle.to_tensor, np.random.default_rng(0).integers(5, VOCAB, (2, 4, length)))
+    labels[:, -2] = -1 if folder == "nezha" else -100
+    positions = paddle.arange(length).tile([4, 1])
+    inputs = _each("input_ids raw_input_ids first_input_ids second_input_ids", ids)
+    inputs |= _each("labels masked_lm_labels generator_labels", labels)
+    inputs |= _each("next_sentence_label sentence_order_label", paddle.to_tensor([0, 1, 1, 0]))
+    inputs |= {"pixel_values": paddle.rand([4, 3, 8, 8]), "input_values": paddle.rand([4, 800])}
+    inputs |= {"image_features": paddle.rand([4, 32, HIDDEN]), "pre_image_length": 2}
+    if folder in ("chatglm", "glm", "visualglm"):
+        inputs["attention_mask"] = paddle.ones([4, 1, length, length]).tril()
+        inputs["position_ids"] = paddle.stack([positions, positions * 0], 1)
+    if folder == "glm":
+        inputs["loss_mask"] = (labels >= 0).astype("float32")
+    if folder == "speecht5":
+        inputs["decoder_input_ids"] = ids
+    if folder in ("gptj", "unified_transformer", "unimo"):
+        inputs["attention_mask"] = paddle.zeros([4, 1, length, length])
+        inputs |= {"position_ids": positions, "token_type_ids": ids * 0}
+    if folder in ("blip", "blip_2", "funnel", "glm", "minigpt4", "visualglm"):
+        inputs["return_dict"] = True
+    return inputs
 
 
 def build(name):
     cls = CLASSES[name]
-    folder = cls.__module__.split(".")[2]
-    config = cls.config_class(**small(cls.config_class, **SETTINGS.get(folder, {})))
-    inputs, known = batch(ignore_index=7), inspect.signature(cls.forward).parameters
-    inputs["labels"][:, -2] = -1 if folder == "nezha" else -100
-    inputs |= _each("next_sentence_label sentence_order_label", paddle.to_tensor([0, 1, 1]))
-    inputs["masked_lm_labels"] = inputs["labels"]
-    return randomise(cls(config)), {key: x for key, x in inputs.items() if key in known}
+    folder, known = cls.__module__.split(".")[2], inspect.signature(cls.forward).parameters
+    length = 40 if name.endswith("WithImage") else LENGTH  # its image takes 32 tokens
+    inputs = {key: value for key, value in inputs_of(folder, length).items() if key in known}
+    return randomise(cls(config_of(cls, folder))), inputs
 
 
 @pytest.mark.parametrize("name", CLASSES)

@@ -22,6 +22,7 @@ from support.steps import (
     gradients,
     no_logits,
     patched,
+    patched_trainers,
     step,
     train,
 )
@@ -199,8 +200,11 @@ def test_three_steps_of_the_dpo_trainer_match(tmp_path, group):
         "response_indexs": spans[:, :4],
     }
 
+    models = []
+
     def run(**settings):
         model, schedule = tiny(**settings), paddle.optimizer.lr.ExponentialDecay(0.1, 0.9)
+        models.append(model)  # the handle reports only on those that are alive
         args = trainer.TrainingArguments(
             str(tmp_path),
             device="cpu",
@@ -224,6 +228,9 @@ def test_three_steps_of_the_dpo_trainer_match(tmp_path, group):
         )
 
     expected = run(**degree(group))
+    with patched_trainers() as handle:
+        assert_same(run(**degree(group)), expected, TRAINED)
+    assert "6 of 6 losses were fused" in str(handle)
     with patched():
         assert_same(run(use_fused_head_and_loss_fn=True, **degree(group)), expected, TRAINED)
 
@@ -244,5 +251,5 @@ def test_a_switched_model_still_generates():
     expected = generated(model, ids)
     with patched():
         assert generated(model, ids) == expected
-        with pytest.raises(AttributeError, match="never made"):
-            model(ids)[0].argmax(-1)
+        found = model(ids)[0].argmax(-1)
+    assert paddle.equal_all(found, model(ids)[0].argmax(-1))

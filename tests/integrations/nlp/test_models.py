@@ -11,7 +11,7 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from scipy.special import log_softmax
 
 import paddle_tp as tp
-from paddle_tp.compat.patch import criteria
+from paddle_tp.compat.patch import losses
 from support.steps import (
     LENGTH,
     VOCAB,
@@ -184,7 +184,7 @@ def test_sparse_grad_is_passed_on(monkeypatch):
         return tp.linear_cross_entropy(**keywords)
 
     expected = step(model, batch())
-    monkeypatch.setattr(criteria, "linear_cross_entropy", spy)
+    monkeypatch.setattr(losses, "linear_cross_entropy", spy)
     with patched(model, sparse_grad=2**-4) as handle:
         found = gradients(model, model(**batch())[0])
     assert seen == [2**-4] and "sparse_grad=0.0625" in str(handle)
@@ -199,19 +199,19 @@ def test_an_error_leaves_the_model_usable():
         assert model(inputs["input_ids"])[0].shape == [3, LENGTH, VOCAB]
 
 
-def test_a_weight_that_sharding_stage_3_manages_is_refused():
-    model = tiny()
-    with patched(model):
-        model.lm_head.weight.fw_storage = paddle.zeros([1])
-        with pytest.raises(NotImplementedError, match="stage 3"):
-            model(**batch())
+def test_a_lora_models_inside_is_reported_truly():
+    wrapped = lora(tiny())
+    with patched(wrapped.model) as handle:  # the wrapper holds the old `forward`
+        assert wrapped(**batch())[1] is not None
+    assert "no loss has reached the patch" in str(handle)
 
 
 def test_the_handle_reports_and_undoes_once():
     model = tiny()
     first = tp.patch(model)
     assert isinstance(first, tp.Patch)
-    assert "LlamaLMHead and LlamaPretrainingCriterion are fused" in str(first)
+    model(**batch())
+    assert "LlamaForCausalLM: 1 of 1 losses were fused" in str(first)
     with pytest.raises(ValueError, match="patched already"):
         tp.patch(model)
     first.undo()
@@ -225,45 +225,35 @@ class Scaled(transformers.LlamaForCausalLM):
         return self.criterion(2 * self.lm_head(self.llama(input_ids)[0]), labels)
 
 
-class Renamed(transformers.LlamaForCausalLM):
-    pass
+class PassesOn(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)
 
 
-def test_a_subclass_that_keeps_forward_is_known():
-    assert_patch_matches(randomise(Renamed(tiny().config)), batch())
+@pytest.mark.parametrize("cls", [Scaled, PassesOn])
+def test_a_subclass_is_fused(cls):
+    assert_patch_matches(randomise(cls(tiny().config)), batch())
 
 
-def having(**layers):
+def test_class_weights_on_the_criterion_count():
     model = tiny()
-    for name, layer in layers.items():
-        setattr(model, name, layer)
-    return model
+    unweighted, weight = step(model, batch())["loss"], paddle.linspace(0.5, 3, VOCAB)
+    model.criterion.loss_func = paddle.nn.CrossEntropyLoss(weight, reduction="none")
+    assert step(model, batch())["loss"] > 1.3 * unweighted
+    assert_patch_matches(model, batch())
 
 
-@pytest.mark.parametrize(
-    ("build", "error", "words"),
-    [
-        (lambda: tiny(suffix="Model"), TypeError, "does not know .*LlamaModel"),
-        (lambda: Scaled(tiny().config), TypeError, "does not know .*Scaled"),
-        (lambda: having(lm_head=paddle.nn.Linear(2, 2)), TypeError, "head, a .*Linear"),
-        (lambda: having(criterion=paddle.nn.MSELoss()), TypeError, "criterion, a .*MSELoss"),
-        (lambda: paddle.jit.to_static(tiny()), ValueError, "has been replaced"),
-        (lambda: tiny(use_fused_linear_cross_entropy=True), ValueError, "never calls its head"),
-        (lambda: tiny("Qwen2", sep_parallel_degree=2), NotImplementedError, "sep_parallel_degree"),
-    ],
-)
-def test_what_is_not_known_is_refused_and_left_alone(build, error, words):
-    model = build()
-    before = [set(vars(layer)) for layer in model.sublayers(include_self=True)]
-    with pytest.raises(error, match=words):
+def test_a_hook_that_scales_the_logits_counts():
+    model = tiny()
+    model.lm_head.register_forward_post_hook(
+        lambda layer, inputs, z: z * 3 if isinstance(z, paddle.Tensor) else z
+    )
+    assert_patch_matches(model, batch())
+
+
+def test_a_static_model_is_refused_and_left_alone():
+    model = paddle.jit.to_static(tiny())
+    before = set(vars(model))
+    with pytest.raises(ValueError, match="replaced by to_static"):
         tp.patch(model)
-    assert [set(vars(layer)) for layer in model.sublayers(include_self=True)] == before
-
-
-def test_bad_arguments_are_named():
-    with pytest.raises(TypeError, match=r"model must be a paddle\.nn\.Layer"):
-        tp.patch("llama")
-    with pytest.raises(ValueError, match="sparse_grad must be in"):
-        tp.patch(tiny(), sparse_grad=2)
-    with pytest.raises(ValueError, match="concerns one model"):
-        tp.patch(eval_logits=False)
+    assert set(vars(model)) == before

@@ -1,0 +1,55 @@
+"""`paddle-tp run`, without a training library."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.slow
+RUN = [sys.executable, "-m", "paddle_tp", "run"]
+
+
+def run(*arguments, **keywords):
+    return subprocess.run([*RUN, *arguments], capture_output=True, text=True, **keywords)
+
+
+def test_output_status_and_signals_are_the_commands_own():
+    done = run("sh", "-c", "echo out; echo err >&2; exit 7")
+    assert (done.returncode, done.stdout, done.stderr) == (7, "out\n", "err\n")
+    assert run("sh", "-c", "kill -TERM $$").returncode == -signal.SIGTERM
+
+
+def test_a_missing_command_is_named():
+    done = run("no-such-command")
+    assert done.returncode == 1 and "Cannot run no-such-command: No such file" in done.stderr
+
+
+SCRIPT = """
+import builtins, sys
+assert builtins.customised and "paddle" not in sys.modules
+from paddlefleet.trainer.trainer import Trainer
+import paddle
+model = paddle.nn.Linear(2, 9)
+Trainer(model)
+print(vars(model)["_paddle_tp_fusion"].options)
+"""
+TRAINER = """
+class TrainingArguments:
+    def __post_init__(self): ...
+class Trainer:
+    def __init__(self, model): self.model = model
+    compute_loss = train = evaluate = print
+"""
+
+
+def test_a_grandchild_that_imports_a_trainer_later_is_patched(tmp_path):
+    (tmp_path / "paddlefleet" / "trainer").mkdir(parents=True)
+    (tmp_path / "paddlefleet" / "trainer" / "trainer.py").write_text(TRAINER)
+    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.customised = True")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    paths = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = ["sh", "-c", '"$0" "$1"', sys.executable, tmp_path / "script.py"]
+    done = run("--metrics", *command, env=os.environ | {"PYTHONPATH": paths})
+    assert done.stdout == "in training, with metrics\n", done.stderr
