@@ -8,15 +8,15 @@ import sys
 from pathlib import Path
 
 from paddle_tp._tools.launch import CommandError
-from paddle_tp.cli.site import OPTIONS
+from paddle_tp.compat import site
 
 
 def run(arguments: argparse.Namespace) -> int:
     """This process becomes the command, so its output, signals and exit status are its own."""
     options = {name: getattr(arguments, name) for name in ("eval_logits", "sparse_grad", "metrics")}
-    paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+    paths = [str(Path(site.__file__).parent), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
-        OPTIONS: json.dumps(options),
+        site.OPTIONS: json.dumps(options),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
