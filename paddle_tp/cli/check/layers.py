@@ -25,7 +25,7 @@ def norms(dtype: str, sequence: bool) -> Errors:
     for kind, formula in ((nn.LayerNorm, _layer_norm), (nn.RMSNorm, _rms_norm)):
         for frozen in (False, True):
             with defaults(dtype):
-                layer = kind(HIDDEN, EPSILON, sequence_parallel=sequence)
+                layer: Layer = kind(HIDDEN, EPSILON, sequence_parallel=sequence)
             layer.weight.stop_gradient = frozen
             name = "frozen " * frozen + kind.__name__
             errors |= _against(formula, layer, name, dtype, sequence, _activations(uneven=True))
@@ -39,7 +39,7 @@ def linears_and_embedding(dtype: str, sequence: bool) -> Errors:
         gathering = None if sequence else _mlp(8 * _ranks(), sequence, gather=True)
         table = nn.VocabParallelEmbedding(VOCAB, HIDDEN, sequence_parallel=sequence)
     ids = np.random.default_rng(0).integers(VOCAB, size=4 * _ranks() + 1)
-    cases = [
+    cases: list[tuple[Callable[..., Tensor], Layer | None, str, np.ndarray]] = [
         (_two_linears, even, "MLP", _activations(uneven=False)),
         (_two_linears, uneven, "uneven MLP", _activations(uneven=True)),
         (_two_linears, gathering, "gathering MLP", _activations(uneven=False)),
