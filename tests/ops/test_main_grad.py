@@ -71,7 +71,8 @@ def test_under_data_parallel_it_fills_and_averages_as_with_plain_ops():
 def test_data_parallel_averages_grad_and_a_main_grad_that_it_would_miss_is_refused():
     model = Model(dtype="float32")
     model.weight.set_value(Model().weight.astype("float32"))
-    paddle.DataParallel(model)(batch()).backward()
+    wrapped = paddle.DataParallel(model)  # its hooks crash once it has been freed
+    wrapped(batch()).backward()
     assert_close(model.weight.grad, mean_over_two_ranks())
     model = Model()
     model.weight.main_grad = None

@@ -10,6 +10,7 @@ import paddle_tp
 
 PACKAGE = str(Path(paddle_tp.__file__).parent)
 CPU_REPAIRS = str(Path(PACKAGE, "comm", "gloo"))
+LAUNCHER = str(Path(PACKAGE, "_tools"))  # on a rank, it is the caller of every test
 READS = ("numpy", "item", "tolist", "__bool__", "__float__", "__int__", "__array__")
 
 
@@ -24,8 +25,9 @@ def record_host_reads(monkeypatch):
         def watched(*args, **kwargs):
             frame, callers = sys._getframe(1), []
             while frame is not None:
-                if frame.f_code.co_filename.startswith(PACKAGE):
-                    callers.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+                file = frame.f_code.co_filename
+                if file.startswith(PACKAGE) and not file.startswith(LAUNCHER):
+                    callers.append(f"{file}:{frame.f_lineno}")
                 frame = frame.f_back
             if callers and not any(caller.startswith(CPU_REPAIRS) for caller in callers):
                 found.append(callers[0])
