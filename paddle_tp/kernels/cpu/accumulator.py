@@ -21,9 +21,9 @@ from paddle_tp.kernels.cpu.sparse import SparseGradient
 from paddle_tp.kernels.interface import GradientShapes, HeadGradients
 
 # Sampled chunks wait for each other, since their products cost little more than a walk through the
-# weight and its gradient. A strip of this many tokens, and its gradient, fit the L2 cache.
-_WAITING_TOKENS = 960
-_WAITING_ENTRIES = 2**19
+# weight and its gradient. A strip of this many tokens, and its gradient, stay in cache.
+_WAITING_TOKENS = 1920
+_WAITING_ENTRIES = 2**20
 _SPARSE_COST = 8  # of a multiply-add, over a dense one
 
 

@@ -11,6 +11,23 @@ typedef struct {
     int64_t rows, columns, stride, item;
 } Region;
 
+/* a[i][k] is data[i * row + k * step]. */
+typedef struct {
+    const float *data;
+    int64_t row, step;
+} Strided;
+
+static inline Strided transposed(Strided a) { return (Strided){a.data, a.step, a.row}; }
+
+/* One register tile's operands: out = A B, or out += A B. */
+typedef struct {
+    float *out;
+    int64_t out_stride;
+    Strided a;
+    const float *b;
+    int64_t b_stride, depth, add;
+} Product;
+
 static inline Region region(const float *data, int64_t rows, int64_t columns, int64_t stride) {
     return (Region){(char *)data, rows, columns, stride, sizeof(float)};
 }
@@ -23,6 +40,31 @@ static inline Region cell_of(const Task *t, const Matrix *m, int64_t v, int64_t 
     if (m->vocab_last)
         return (Region){m->data + (h * m->stride + v) * item, depth, entries, m->stride, item};
     return (Region){m->data + (v * m->stride + h) * item, entries, depth, m->stride, item};
+}
+
+static inline int64_t next_slab(const Task *t, int64_t h) {
+    return h + SLAB < t->hidden ? h + SLAB : 0;
+}
+
+static inline Region next_cell(const Task *t, const Matrix *m, int64_t v, int64_t h) {
+    return cell_of(t, m, next_slab(t, h) ? v : v + BLOCK, next_slab(t, h), SLAB);
+}
+
+/* The slab from h on, of a matrix that is [H, C]. */
+static inline Region slab_of(const Task *t, const float *matrix, int64_t h, int64_t tokens) {
+    const int64_t pitch = t->token_pitch;
+    return region(matrix + h * pitch, smaller(t->hidden - h, SLAB), tokens, pitch);
+}
+
+/* The next block's raw logits, cut into as many shares as there are slabs: that of slab h. */
+static inline Region next_logits(const Task *t, const Logits *z, int64_t v, int64_t h, int64_t c,
+                                 int64_t tokens) {
+    const int64_t share = pieces(BLOCK, pieces(t->hidden, SLAB)), skipped = h / SLAB * share;
+    const int64_t first = v + BLOCK + skipped;
+    if (!z->raw || z->vocab_last || first >= t->width || skipped >= BLOCK)
+        return region(NULL, 0, 0, 0);
+    const int64_t rows = smaller(t->width - first, share);
+    return region(z->raw + first * z->stride + c, rows, tokens, z->stride);
 }
 
 ALWAYS_INLINE float from_bits(uint32_t bits) {
@@ -80,25 +122,33 @@ NEVER_INLINE void transpose(float *to, int64_t to_stride, Region from) {
             to[j * to_stride + i] = data[i * stride + j];
 }
 
+typedef uintptr_t eight __attribute__((vector_size(8 * sizeof(uintptr_t)), aligned(4), may_alias));
+
 /* One core cannot both wait for memory and multiply at full speed. So a pass *wishes* for the
  * cache lines that it needs next, and the running product *grants* them one at a time, between its
  * multiply-adds. Wishes change no result, and those that find no time are dropped. */
 static inline void forget_wishes(Worker *w) { w->wished = w->granted = 0; }
 
-NEVER_INLINE void wish(Worker *w, Region r) {
-    const char **next = w->wishes + w->wished, **const end = w->wishes + MOST_WISHES;
-    for (int64_t i = 0; i < r.rows; i++) {
-        const uintptr_t row = (uintptr_t)r.data + i * r.stride * r.item;
-        const int64_t lines = smaller(pieces(row % 64 + r.columns * r.item, 64), end - next);
-        for (int64_t j = 0; j < lines; j++) next[j] = (const char *)(row + 64 * j);
-        next += lines;
+ALWAYS_INLINE void wish(Worker *w, Region r) {
+    const uintptr_t first = (uintptr_t)r.data, stride = r.stride * r.item;
+    const int64_t lines = pieces((stride % 64 ? 63 : first % 64) + r.columns * r.item, 64);
+    eight row = first + (eight){0, 64, 128, 192, 256, 320, 384, 448};
+    int64_t wished = w->wished;
+    for (int64_t i = 0; i < r.rows && wished + lines <= MOST_WISHES; i++, row += stride) {
+        for (int64_t j = 0; j < lines; j += 8) *(eight *)(w->wishes + wished + j) = row + 64 * j;
+        wished += lines;
     }
-    w->wished = next - w->wishes;
+    w->wished = wished;
 }
 
-/* Fetches wish number `granted` into the L2 cache, and returns the next one's number. */
-ALWAYS_INLINE int64_t grant(const Worker *w, int64_t granted) {
-    if (granted == w->wished) return granted;
-    __builtin_prefetch(w->wishes[granted], 0, 2);
-    return granted + 1;
+/* Ends the list with wishes that cost nothing, so that a product need not look for its end. */
+static inline void close_wishes(Worker *w) {
+    for (int i = 0; i < GROUP / PACE; i++) w->wishes[w->wished + i] = (const char *)&w->wished;
+}
+
+/* The next `count` wishes of a closed list, for the caller to prefetch. */
+static inline const char *const *grant(Worker *w, int64_t count) {
+    const int64_t first = w->granted;
+    w->granted = smaller(first + count, w->wished);
+    return w->wishes + first;
 }

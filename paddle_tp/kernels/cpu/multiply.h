@@ -5,84 +5,102 @@
 
 #define ROWS 6
 #define PANEL (VECTORS * LANES)
-#define PACE 4 /* steps between two prefetches */
 #define UNROLLED _Pragma("GCC unroll 16") for
+/* Hides a value's history. GCC would else keep a pointer for each address, and spill registers. */
+#define OPAQUE(x) __asm__ volatile("" : "+r"(x))
 
-#ifndef MULTIPLY_TYPES
-#define MULTIPLY_TYPES
-/* a[i][k] is data[i * row + k * step]. */
-typedef struct {
-    const float *data;
-    int64_t row, step;
-} Strided;
-
-static inline Strided transposed(Strided a) { return (Strided){a.data, a.step, a.row}; }
+INLINE void NAME(accumulate)(floats *sum, floats a, floats b) {
+#if LANES == 8 || (LANES == 16 && !defined(EMULATE_AVX512))
+    /* Given the choice of an FMA's three forms, GCC moves the sums from register to register. */
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
+#else
+    *sum = FMA(a, b, *sum);
 #endif
-
-INLINE void NAME(step)(int vectors, floats sums[ROWS][VECTORS], const float *a,
-                       const int64_t rows[ROWS], const float *b) {
-    UNROLLED (int i = 0; i < ROWS; i++)
-        UNROLLED (int j = 0; j < vectors; j++)
-            sums[i][j] = FMA(SPLAT(a[rows[i]]), AT(b + j * LANES), sums[i][j]);
 }
 
-/* Always writes ROWS rows of `out`. Those beyond `m` repeat the last one. */
-INLINE void NAME(register_tile)(int vectors, Worker *w, float *out, int64_t out_stride, Strided a,
-                                int64_t m, const float *b, int64_t b_stride, int64_t depth,
-                                int add) {
-    floats sums[ROWS][VECTORS];
-    int64_t rows[ROWS], granted = w->granted;
+/* One step along the sum, for A's upper and lower three rows, which are `row` bytes apart. */
+INLINE void NAME(step)(int vectors, floats sums[ROWS][VECTORS], const char *upper,
+                       const char *lower, int64_t row, const float *b) {
     UNROLLED (int i = 0; i < ROWS; i++) {
-        rows[i] = smaller(i, m - 1) * a.row;
-        UNROLLED (int j = 0; j < vectors; j++) sums[i][j] = SPLAT(0);
+        const floats a = SPLAT(*(const float *)((i < 3 ? upper : lower) + i % 3 * row));
+        UNROLLED (int j = 0; j < vectors; j++)
+            NAME(accumulate)(&sums[i][j], a, AT(b + j * LANES));
     }
-    for (uint64_t turn = 0; turn < (uint64_t)depth / PACE; turn++) {
-        granted = grant(w, granted);
-        if (turn < ROWS * VECTORS)
-            __builtin_prefetch(out + turn / VECTORS * out_stride + turn % VECTORS * LANES, 1);
-        UNROLLED (int k = 0; k < PACE; k++, a.data += a.step, b += b_stride) {
-            __builtin_prefetch(a.data + 8 * a.step + ROWS - 1);
-            NAME(step)(vectors, sums, a.data, rows, b);
-        }
-    }
-    for (int k = 0; k < depth % PACE; k++, a.data += a.step, b += b_stride)
-        NAME(step)(vectors, sums, a.data, rows, b);
+}
+
+/* ROWS by `vectors` of the product. It takes one of `wishes` every PACE steps. */
+INLINE void NAME(register_tile)(int vectors, const Product *p, const char *const *wishes) {
+    floats sums[ROWS][VECTORS];
     UNROLLED (int i = 0; i < ROWS; i++)
-        UNROLLED (int j = 0; j < vectors; j++) {
-            float *place = out + i * out_stride + j * LANES;
-            if (add) sums[i][j] += AT(place);
-            AT(place) = sums[i][j];
+        UNROLLED (int j = 0; j < vectors; j++) sums[i][j] = SPLAT(0);
+    const int64_t row = p->a.row * sizeof(float), step = p->a.step * sizeof(float);
+    const int64_t b_stride = p->b_stride;
+    const char *upper = (const char *)p->a.data, *lower = upper + 3 * row;
+    const float *b = p->b;
+    for (const char *const *end = wishes + p->depth / PACE; wishes < end; wishes++) {
+        __builtin_prefetch(*wishes, 0, 2);
+        UNROLLED (int k = 0; k < PACE; k++, upper += step, lower += step, b += b_stride) {
+            OPAQUE(upper);
+            OPAQUE(lower);
+            OPAQUE(b);
+            __builtin_prefetch(lower + 8 * step + 2 * sizeof(float)); /* for an A that is turned */
+            UNROLLED (int j = 0; j < vectors * LANES; j += LINE)
+                __builtin_prefetch(b + 2 * b_stride + j);
+            NAME(step)(vectors, sums, upper, lower, row, b);
         }
-    w->granted = granted;
+    }
+    _Pragma("GCC unroll 1")
+    for (int k = p->depth % PACE; k > 0; k--, upper += step, lower += step, b += b_stride) {
+        OPAQUE(k);
+        NAME(step)(vectors, sums, upper, lower, row, b);
+    }
+    OPAQUE(p);
+    float *out = p->out;
+    const int64_t out_stride = p->out_stride;
+    if (p->add)
+        UNROLLED (int i = 0; i < ROWS; i++)
+            UNROLLED (int j = 0; j < vectors; j++)
+                sums[i][j] += AT(out + i * out_stride + j * LANES);
+    UNROLLED (int i = 0; i < ROWS; i++, out += out_stride) {
+        OPAQUE(out);
+        UNROLLED (int j = 0; j < vectors; j++) AT(out + j * LANES) = sums[i][j];
+    }
 }
 
 /* A function of its own, so that the loops around it take none of its registers. */
-NEVER_INLINE TARGET void NAME(tile)(
-    int vectors, Worker *w, float *out, int64_t out_stride, Strided a, int64_t m, const float *b,
-    int64_t b_stride, int64_t depth, int add) {
-#define WITH(count)                          \
-    if (count <= VECTORS && vectors == count) \
-    NAME(register_tile)(smaller(count, VECTORS), w, out, out_stride, a, m, b, b_stride, depth, add)
-    WITH(1);
-    WITH(2);
-    WITH(3);
-    WITH(4);
+NEVER_INLINE TARGET void NAME(tile)(int vectors, const Product *p, const char *const *wishes) {
+    if (vectors == VECTORS) NAME(register_tile)(VECTORS, p, wishes);
+    else if (vectors == 1) NAME(register_tile)(1, p, wishes);
+#if VECTORS == 4
+    else if (vectors == 2) NAME(register_tile)(2, p, wishes);
+    else NAME(register_tile)(3, p, wishes);
+#endif
 }
 
-/* out = A B, or out += A B. B has `depth` rows, which must be readable up to a whole vector. */
+/* out = A B, or out += A B, for a `depth` of at most GROUP. B's rows must be readable up to a whole
+ * vector. Tiles at an edge go through copies. */
 static TARGET void NAME(multiply)(Worker *w, Region out, Strided a, const float *b,
                                   int64_t b_stride, int64_t depth, int add) {
+    float edge_of_a[ROWS][GROUP], edge[ROWS][PANEL];
+    close_wishes(w);
     EACH(i, m, 0, out.rows, ROWS) {
-        const Strided strip = {a.data + i * a.row, a.row, a.step};
+        Strided strip = {a.data + i * a.row, a.row, a.step};
+        if (m < ROWS) {
+            for (int64_t row = 0; row < ROWS; row++)
+                for (int64_t k = 0; k < depth; k++)
+                    edge_of_a[row][k] = row < m ? strip.data[row * a.row + k * a.step] : 0;
+            strip = (Strided){*edge_of_a, GROUP, 1};
+        }
         EACH(j, n, 0, out.columns, PANEL) {
-            float *place = (float *)out.data + i * out.stride + j, edge[ROWS][PANEL];
-            const int vectors = pieces(n, LANES);
-            if (m == ROWS && n % LANES == 0) {
-                NAME(tile)(vectors, w, place, out.stride, strip, m, b + j, b_stride, depth, add);
-                continue;
-            }
-            NAME(tile)(vectors, w, *edge, PANEL, strip, m, b + j, b_stride, depth, 0);
-            for (int64_t row = 0; row < m; row++, place += out.stride)
+            float *place = (float *)out.data + i * out.stride + j;
+            const int whole = m == ROWS && n % LANES == 0;
+            Product p = {place, out.stride, strip, b + j, b_stride, depth, add};
+            if (!whole) p.out = *edge, p.out_stride = PANEL, p.add = 0;
+            UNROLLED (int row = 0; row < ROWS; row++)
+                UNROLLED (int k = 0; k < PANEL; k += LINE)
+                    __builtin_prefetch(place + row * out.stride + k, 1);
+            NAME(tile)(pieces(n, LANES), &p, grant(w, depth / PACE));
+            for (int64_t row = 0; !whole && row < m; row++, place += out.stride)
                 for (int64_t k = 0; k < n; k++) place[k] = edge[row][k] + (add ? place[k] : 0);
         }
     }
@@ -92,9 +110,25 @@ static TARGET void NAME(multiply)(Worker *w, Region out, Strided a, const float 
 /* Widens a cell of the weight into the worker's, where its rows cannot share a cache set.
  * The result's rows are vocabulary entries. */
 static TARGET Strided NAME(copy_cell)(Worker *w, const Matrix *m, Region cell) {
-    for (int64_t i = 0; i < cell.rows; i++)
-        widen(w->cell + i * PITCH(SLAB), cell.data + i * cell.stride * cell.item, cell.columns,
-              m->dtype);
+    const int64_t stride = cell.stride * cell.item;
+    for (int64_t i = 0; i < cell.rows; i++) {
+        const char *row = cell.data + i * stride;
+        for (int64_t j = 0; j < cell.columns * cell.item; j += 64)
+            __builtin_prefetch(row + 4 * stride + j);
+        widen(w->cell + i * PITCH(SLAB), row, cell.columns, m->dtype);
+    }
     const Strided copy = {w->cell, PITCH(SLAB), 1};
     return m->vocab_last ? transposed(copy) : copy;
+}
+
+/* A cell as the A of a product, whose rows are vocabulary entries, or else hidden units. It is read
+ * where it lies, unless it must be widened, or its columns would fall into few cache sets. */
+INLINE Strided NAME(operand)(Worker *w, const Matrix *m, Region cell, int of_entries) {
+    const int along_rows = of_entries != m->vocab_last;
+    if (m->dtype != FLOAT32 || (!along_rows && cell.stride % (8 * LINE) == 0)) {
+        const Strided copy = NAME(copy_cell)(w, m, cell);
+        return of_entries ? copy : transposed(copy);
+    }
+    const Strided stored = {(const float *)cell.data, cell.stride, 1};
+    return along_rows ? stored : transposed(stored);
 }

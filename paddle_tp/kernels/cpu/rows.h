@@ -3,21 +3,13 @@
  * A tile stays in the L1 cache. Each option is a loop of its own over it, so one that is off costs
  * nothing. */
 
-#ifndef ROWS_TYPES
-#define ROWS_TYPES
-/* `n` entries from v on, for the tokens from c on. */
-typedef struct {
-    int64_t v, n, c;
-} Tile;
-#endif
-
 #define EACH_ENTRY for (int64_t j = 0; j < tile.n; j++)
 #define OF_TILE(results) AT((results) + tile.v / BLOCK * t->token_pitch + tile.c)
-#define EACH_MARK                                                                          \
-    for (int64_t index = tile.v / BLOCK * pieces(t->tokens, LANES) + tile.c / LANES,      \
-                 mark = t->mark_starts[index];                                            \
-         mark < t->mark_starts[index + 1]; mark++)
-#define MARKED(array) (array)[t->marks[mark].column - tile.v][t->marks[mark].token - tile.c]
+#define TILE_NUMBER (tile.v / BLOCK * pieces(t->tokens, LANES) + tile.c / LANES)
+#define EACH_MARK                                                  \
+    for (Entry *mark = t->marks + t->mark_starts[TILE_NUMBER];     \
+         mark < t->marks + t->mark_starts[TILE_NUMBER + 1]; mark++)
+#define AT_ENTRY(array, entry) (array)[(entry)->column - tile.v][(entry)->token - tile.c]
 
 /* Adds in pairs, over the terms themselves. In sequence, small ones would vanish behind a large. */
 INLINE floats NAME(tile_sum)(Tile tile, floats *terms) {
@@ -91,8 +83,8 @@ static TARGET void NAME(tile_statistics)(const Task *t, Tile tile) {
         OF_TILE(t->block_total) = total;
     }
     EACH_MARK {
-        t->marks[mark].value = MARKED(s);
-        if (t->marks_are_picks) MARKED(s) = -INFINITY;
+        mark->value = AT_ENTRY(s, mark);
+        if (t->marks_are_picks) AT_ENTRY(s, mark) = -INFINITY;
     }
     /* Two maxima, from both ends, so that neither comparison waits for the other. */
     floats top = SPLAT(-INFINITY), other = top;
@@ -133,7 +125,7 @@ static TARGET void NAME(softmax_gradient)(const Task *t, Tile tile, floats *rest
         else
             EACH_ENTRY g[j] += total;
     }
-    EACH_MARK MARKED(g) = t->marks[mark].value + (t->marks_are_picks ? 0 : MARKED(g));
+    EACH_MARK AT_ENTRY(g, mark) = mark->value + (t->marks_are_picks ? 0 : AT_ENTRY(g, mark));
     NAME(untransform)(&t->logits, tile, g, slope);
 }
 

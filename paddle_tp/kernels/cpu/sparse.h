@@ -6,6 +6,11 @@
 
 #define WHOLE (1 << 30)
 
+/* What multiplies e in the gradient of this token's score. */
+INLINE float NAME(factor)(const Task *t, int64_t token, float score) {
+    return t->scale[token] + (t->moment ? t->moment[token] * (score - t->logits.max[token]) : 0);
+}
+
 /* Appends a tile's sample to `out`, moves the tokens' `position` on, and adds to `expected` how
  * many entries the tile keeps on average. */
 INLINE Entry *NAME(sample_tile)(const Task *t, Tile tile, ints *position, int64_t *expected,
@@ -18,14 +23,13 @@ INLINE Entry *NAME(sample_tile)(const Task *t, Tile tile, ints *position, int64_
 
     /* Labels and picks are always kept, and take no room on the line. */
     Entry *const first = out;
-    EACH_MARK *out++ = t->marks[mark];
-    Entry *const unmarked = out;
-    for (Entry *entry = first; entry < unmarked; entry++) {
-        float *own = &e[entry->column - tile.v][entry->token - tile.c];
-        const float shifted = s[entry->column - tile.v][entry->token - tile.c] - t->logits.max[entry->token];
-        if (!t->marks_are_picks && *own > 0)
-            entry->value += *own * (t->scale[entry->token] + (t->moment ? t->moment[entry->token] * shifted : 0));
-        *own = 0;
+    EACH_MARK {
+        const float own = AT_ENTRY(e, mark);
+        *out = *mark;
+        if (!t->marks_are_picks && own > 0)
+            out->value += own * NAME(factor)(t, mark->token, AT_ENTRY(s, mark));
+        out++;
+        AT_ENTRY(e, mark) = 0;
     }
 
     const floats inverse = WHOLE / cut;
@@ -45,15 +49,14 @@ INLINE Entry *NAME(sample_tile)(const Task *t, Tile tile, ints *position, int64_
         for (int lane = 0; lane < lanes; lane++)
             for (uint32_t bits = kept[lane]; bits; bits &= bits - 1) {
                 const int64_t j = from + __builtin_ctz(bits), token = tile.c + lane;
-                float factor = t->scale[token];
-                if (t->moment) factor += t->moment[token] * (s[j][lane] - top[lane]);
-                *out++ = (Entry){token, tile.v + j, fmaxf(e[j][lane], cut[lane]) * factor};
+                const float counted = e[j][lane] > t->cut[token] ? e[j][lane] : t->cut[token];
+                *out++ = (Entry){token, tile.v + j, counted * NAME(factor)(t, token, s[j][lane])};
             }
     }
     *position = place;
     for (int lane = 0; lane < lanes; lane++) *expected += (int64_t)lengths[lane];
     for (Entry *entry = first; entry < out; entry++) {
-        if (t->logits.softcap > 0) entry->value *= slope[entry->column - tile.v][entry->token - tile.c];
+        if (t->logits.softcap > 0) entry->value *= AT_ENTRY(slope, entry);
         entry->value *= cooling;
     }
     return out;
@@ -82,9 +85,9 @@ static TARGET void NAME(sample)(const Task *t, Worker *w, int64_t part) {
 /* dx += G.T weight and dw += G x, for entries that are sorted by column.
  *
  * Here x and dx are [H / STRIP, C, STRIP], so that one strip of all tokens stays in cache while
- * the weight streams past. Threads share the strips: each sum has one order, whatever their number. */
+ * the weight streams past. Threads share the strips, so each sum has one order. */
 static TARGET void NAME(sparse_backward)(const Task *t, Worker *w, int64_t part) {
-    enum { COUNT = STRIP / LANES };
+    enum { COUNT = STRIP / LANES, WISHES = 2 * PITCH(STRIP) / LINE };
     memset(w->cell, 0, sizeof w->cell);
     memset(w->turned, 0, sizeof w->turned);
     EACH_OF_PART(h, depth, t->hidden, STRIP) EACH(v, n, 0, t->width, BLOCK) {
@@ -99,8 +102,10 @@ static TARGET void NAME(sparse_backward)(const Task *t, Worker *w, int64_t part)
         forget_wishes(w);
         if (t->dw.data) wish(w, cell_of(t, &t->dw, v, h, STRIP));
         if (t->dx) wish(w, cell_of(t, &t->weight, v + BLOCK, h, STRIP));
+        close_wishes(w);
         for (int64_t j = 0; j < n; j++) {
-            for (int i = 0; i < 2 * PITCH(STRIP) / LINE; i++) w->granted = grant(w, w->granted);
+            const char *const *wishes = grant(w, WISHES);
+            for (int i = 0; i < WISHES; i++) __builtin_prefetch(wishes[i], 0, 2);
             const Entry *const first = t->entries + t->column_starts[v + j];
             const Entry *const last = t->entries + t->column_starts[v + j + 1];
             floats sums[COUNT] = {0};
@@ -116,7 +121,8 @@ static TARGET void NAME(sparse_backward)(const Task *t, Worker *w, int64_t part)
                     UNROLLED (int k = 0; k < COUNT; k++)
                         sums[k] = FMA(AT(t->x + row + k * LANES), value, sums[k]);
             }
-            UNROLLED (int k = 0; k < COUNT; k++) AT(w->block + j * PITCH(STRIP) + k * LANES) = sums[k];
+            UNROLLED (int k = 0; k < COUNT; k++)
+                AT(w->block + j * PITCH(STRIP) + k * LANES) = sums[k];
         }
         if (!t->dw.data) continue;
         const Region out = cell_of(t, &t->dw, v, h, STRIP);

@@ -35,6 +35,11 @@ typedef struct {
     float value;
 } Entry;
 
+/* `n` vocabulary entries from v on, by a vector of tokens from c on. */
+typedef struct {
+    int64_t v, n, c;
+} Tile;
+
 /* Each pass reads the fields that it needs, and takes NULL for an option that is off.
  * An axis of tokens is padded to whole cache lines, unless it is a matrix's first. */
 typedef struct {
@@ -69,13 +74,14 @@ typedef struct {
 } Task;
 
 #define MOST_WISHES 16384
+#define PACE 4 /* a product's steps between two wishes */
 
 /* One thread's scratch memory. */
 typedef struct {
     _Alignas(64) float cell[BLOCK * PITCH(SLAB)]; /* a block by a slab of the weight, widened */
     float block[BLOCK * PITCH(GROUP)];            /* a block by a group of logits or gradients */
     float turned[GROUP * PITCH(BLOCK)];           /* the transpose of either */
-    const char *wishes[MOST_WISHES];              /* cache lines that will be needed soon */
+    const char *wishes[MOST_WISHES + GROUP];      /* cache lines that will be needed soon */
     int64_t wished, granted;
 } Worker;
 

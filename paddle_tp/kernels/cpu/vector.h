@@ -22,6 +22,15 @@ INLINE double NAME(lane_sum)(floats x) {
     return sum;
 }
 
+INLINE double NAME(sum)(const float *x, int64_t n) {
+    floats sums = {0};
+    int64_t j = 0;
+    for (; j + LANES <= n; j += LANES) sums += AT(x + j);
+    double sum = NAME(lane_sum)(sums);
+    for (; j < n; j++) sum += x[j];
+    return sum;
+}
+
 /* Splits exp(x) into power * (1 + result), with power = 2^n and |x - n ln 2| <= ln 2 / 2.
  * The Taylor series to r^7 is then off by less than 1e-8. */
 INLINE floats NAME(exp_parts)(floats x, floats *power) {
