@@ -1,97 +1,91 @@
 """The CPU benchmark, beside PaddleNLP and PyTorch. Prints Markdown tables, and draws one plot.
 
-Run it on a quiet machine. Each contender gets a fresh process in each round, and its fastest run
-counts, so a slow minute does not decide a ratio.
+Run it on a quiet machine. The contenders take turns, and the fastest run of each counts.
 """
 
 import argparse
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from benchmark_turns import Process, Results, compete
 from real_head import real_head
-from tqdm import tqdm
-
-from paddle_tp._tools.launch import launch
 
 HERE = Path(__file__).parent
-TORCH = ["PyTorch, unfused", "PyTorch, compiled", "PyTorch, chunked"]
+LIMIT, OURS, COLUMNS = "multiply-add limit", "paddle_tp", "paddle_tp, weight [H, V]"
+TORCH = ["PyTorch, unfused", "PyTorch, compiled", "PyTorch, chunked", "PyTorch, chunks of 512"]
+PADDLE = ["Paddle, unfused", "paddle_tp, portable"]
 NLP = "PaddleNLP, fused"
-SLOW = {NLP, "Paddle, unfused", "paddle_tp, portable", "PyTorch, chunked"}
+# Peers allocate the full logits anew in each step, which huge pages make much cheaper.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 @dataclass(frozen=True)
 class Suite:
     title: str
-    names: list[str]  # the first is the floor
+    names: list[str]
+    shape: tuple[int, int, int] = (2048, 576, 49152)  # N, H, V
     threads: int = 1
     ranks: int = 1
-    tokens: int = 2048
     real: bool = False
+    repeats: int = 1  # in one turn
 
 
+OPTIONS = [
+    "metrics=True",
+    "top-64 distillation",
+    "all cross-entropy options",
+    "half the labels ignored",
+    "frozen head",
+    "no_grad",
+    "log-probs, frozen head",
+    "log-probs and entropy",
+]
+SAMPLERS = ["plain Paddle", "linear_sample", "linear_sample, top_p=0.9"]
 SUITES = {
     "peers": Suite(
-        "One thread", ["floor", "paddle_tp", *TORCH, "Paddle, unfused", "paddle_tp, portable", NLP]
+        "One thread", [LIMIT, "floor", OURS, COLUMNS, "paddle_tp, bfloat16", *TORCH, *PADDLE, NLP]
     ),
-    "threads": Suite("Two threads", ["floor", "paddle_tp", *TORCH], threads=2),
-    "ranks": Suite("Two ranks of one thread", ["floor", "paddle_tp", NLP], ranks=2),
-    "real": Suite("SmolLM2's head", ["floor", "paddle_tp", *TORCH[:2]], real=True),
-    "tokens": Suite("Ten times the tokens", ["paddle_tp"], tokens=20480),
-    "options": Suite(
-        "Options",
-        [
-            "floor",
-            "paddle_tp",
-            "half the labels ignored",
-            "frozen head",
-            "no_grad",
-            "all cross-entropy options",
-            "log-probs, frozen head",
-            "log-probs and entropy",
-        ],
-    ),
+    "threads": Suite("Two threads", [LIMIT, "floor", OURS, *TORCH], threads=2),
+    "ranks": Suite("Two ranks of one thread", ["floor", OURS, NLP], ranks=2),
+    "real": Suite("SmolLM2's head", ["floor", OURS, *TORCH[:2]], real=True),
+    "h2048": Suite("N = 1,024, H = 2,048", ["floor", OURS, COLUMNS], (1024, 2048, 32000)),
+    "h4096": Suite("N = 512, H = 4,096", ["floor", OURS, COLUMNS], (512, 4096, 32000)),
+    "tokens": Suite("Ten times the tokens", [OURS], (20480, 576, 49152)),
+    "options": Suite("Options", ["floor", OURS, *OPTIONS]),
     "distillation": Suite(
         "Distillation", ["distillation floor", "forward KL", "reverse KL", "JSD"]
     ),
+    "token": Suite(
+        "Sampling one token",
+        [*SAMPLERS, *(f"{name}, weight [H, V]" for name in SAMPLERS[:2])],
+        (1, 576, 49152),
+        repeats=20,
+    ),
+    "batch": Suite("Sampling 256 tokens", SAMPLERS, (256, 576, 49152)),
 }
-Results = dict[str, dict[str, float]]
 
 
-def run_suite(suite: Suite, rounds: int, nlp_python: str | None) -> Results:
-    settings: dict[str, Any] = {"tokens": suite.tokens, "hidden": 576, "vocab": 49152}
-    settings["head"] = str(real_head()) if suite.real else None
-    names = [name for name in suite.names if name != NLP or nlp_python]
-    long = {name for name in names if name in SLOW or suite.tokens > 2048}
-    jobs = [name for turn in range(rounds) for name in names if turn == 0 or name not in long]
-    results: Results = {}
-    for name in tqdm(jobs, suite.title, leave=False, disable=None):
-        events: list[dict[str, Any]] = []
-        launch(
-            "contenders:job",
-            settings | {"name": name, "repeats": 1 if name in long else 2},
-            suite.ranks,
-            events.append,
-            python=nlp_python if name == NLP and nlp_python else sys.executable,
-            environment={"OMP_NUM_THREADS": str(suite.threads)},
-            path=str(HERE),
-        )
-        # The slowest rank sets a step's time.
-        seconds, memory = (max(e[key] for e in events) for key in ("seconds", "extra_mib"))
-        best = results.setdefault(name, {"seconds": seconds, "extra_mib": memory})
-        best.update(seconds=min(best["seconds"], seconds), extra_mib=max(best["extra_mib"], memory))
-    return results
+def run_suite(suite: Suite, rounds: int, peer_rounds: int, nlp_python: str | None) -> Results:
+    own = [name for name in suite.names if name not in (*TORCH, *PADDLE, NLP)]
+    processes = [Process(dict.fromkeys(own, rounds))]
+    for family, python in ((TORCH, sys.executable), (PADDLE, sys.executable), ([NLP], nlp_python)):
+        if python and (names := [name for name in suite.names if name in family]):
+            processes.append(Process(dict.fromkeys(names, peer_rounds), python, HUGE_PAGES))
+    head = str(real_head()) if suite.real else None
+    settings = {"shape": suite.shape, "head": head, "repeats": suite.repeats}
+    return compete(processes, settings, suite.threads, suite.ranks)
 
 
 def table(title: str, results: Results) -> str:
     floor = next((row["seconds"] for name, row in results.items() if "floor" in name), None)
-    lines = [f"| {title} | Seconds | × floor | Extra peak MiB |", "|---|---|---|---|"]  # noqa: RUF001
+    rows = [[title, "Seconds", "× floor", "Extra peak MiB"], ["---"] * 4]  # noqa: RUF001
     for name, row in results.items():
-        ratio = f"{row['seconds'] / floor:.2f}" if floor else ""
-        memory = "" if "floor" in name else f"{row['extra_mib']:.0f}"
-        lines.append(f"| {name} | {row['seconds']:.2f} | {ratio} | {memory} |")
-    return "\n".join(lines)
+        seconds = row["seconds"]
+        ratio = f"{seconds / floor:.2f}" if floor else ""
+        memory = "" if "floor" in name or name == LIMIT else f"{row['extra_mib']:.0f}"
+        rows.append([name, f"{seconds:.{2 if seconds > 0.1 else 4}f}", ratio, memory])
+    return "\n".join(f"| {' | '.join(row if floor else row[:2] + row[3:])} |" for row in rows)
 
 
 def plot(results: Results, path: Path) -> None:
@@ -99,13 +93,13 @@ def plot(results: Results, path: Path) -> None:
 
     figure = Figure(figsize=(7, 3.8), dpi=120, layout="constrained")
     axes = figure.subplots()
-    axes.axhline(results["floor"]["seconds"], color="gray", linestyle="--", linewidth=1)
     right = max(row["extra_mib"] for row in results.values()) * 1.25
-    axes.text(
-        right, results["floor"]["seconds"], "three bare matmuls ", ha="right", va="top", c="gray"
-    )
+    for name, label, style in (("floor", "three bare matmuls ", "--"), (LIMIT, f"{LIMIT} ", ":")):
+        axes.axhline(results[name]["seconds"], color="gray", linestyle=style, linewidth=1)
+        side = "top" if name == LIMIT else "bottom"
+        axes.text(right, results[name]["seconds"], label, ha="right", va=side, c="gray")
     for name, row in results.items():
-        if name != "floor":
+        if name in (OURS, *TORCH, *PADDLE, NLP):
             point, color = (row["extra_mib"], row["seconds"]), "C3" if "paddle_tp" in name else "C0"
             axes.plot(*point, "o", color=color)
             axes.annotate(name, point, (6, 4), textcoords="offset points", color=color)
@@ -119,12 +113,15 @@ def plot(results: Results, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=list(SUITES), default=list(SUITES))
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peer-rounds", type=int, default=2)
     parser.add_argument("--nlp-python", help="a Python that has PaddleNLP; else it is left out")
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "benchmark.png")
     arguments = parser.parse_args()
     for name in arguments.suites:
-        results = run_suite(SUITES[name], arguments.rounds, arguments.nlp_python)
+        results = run_suite(
+            SUITES[name], arguments.rounds, arguments.peer_rounds, arguments.nlp_python
+        )
         print(table(SUITES[name].title, results), end="\n\n", flush=True)
         if name == "peers":
             plot(results, arguments.plot)

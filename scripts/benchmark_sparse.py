@@ -5,57 +5,38 @@
 """
 
 import argparse
-import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from benchmark_turns import Process, compete
+from contenders import problem_of
 from real_head import SMOLLM2, real_head
 
 from paddle_tp._tools.launch import Report, launch
-from paddle_tp._tools.measure import Problem, cpu_floor
+from paddle_tp._tools.measure import Problem
 
 HEADS = {"SmolLM2-135M": SMOLLM2, "distilgpt2": "distilbert/distilgpt2"}
 RECOMMENDED = 12
 EXPONENTS = (8, 10, RECOMMENDED, 14)
 CALLS = (1, 4, 16)
 HEADERS = {
-    "time": ["Head", "Floor, s", "Exact, s", "Sampled, s", "× floor", "× floor, weight [H, V]"],  # noqa: RUF001
+    "time": [
+        *("Head", "Floor, s", "Exact, s", "Sampled, s"),
+        *("× floor", "× floor, weight [H, V]", "Extra peak MiB"),  # noqa: RUF001
+    ],
     "error": ["Head", "τ", "Calls averaged", "Entries kept", "dX error", "dW error"],
 }
 
 
-def load(path: str | None) -> Problem:
-    if path is None:
-        return Problem.random(2048, 576, 49152)
-    with np.load(path) as head:
-        return Problem(head["hidden"], head["weight"], head["labels"])
-
-
-def time_job(settings: dict[str, Any], report: Report) -> None:
-    import paddle_tp as tp
-    from paddle_tp._tools.workloads import training_step
-
-    problem = load(settings["path"])
-    loss = partial(tp.linear_cross_entropy, backend="cpu")
-    sampled = partial(loss, sparse_grad=2.0**-RECOMMENDED)
-    steps = [
-        cpu_floor(problem),
-        training_step(partial(loss, transpose_y=True), problem),
-        training_step(partial(sampled, transpose_y=True), problem),
-    ]
-    if settings["path"]:
-        steps.append(training_step(sampled, replace(problem, weight=problem.weight.T.copy())))
-    seconds = np.empty((settings["rounds"], len(steps)))
-    for turn, i in np.ndindex(seconds.shape):
-        start = time.perf_counter()
-        steps[i].run()
-        seconds[turn, i] = time.perf_counter() - start
-    best = seconds.min(0)
+def time_row(path: str | None, rounds: int, threads: int) -> list[str]:
+    names = ["floor", "paddle_tp", "sampled", *(["sampled, weight [H, V]"] if path else [])]
+    settings = {"head": path, "shape": (2048, 576, 49152)}
+    results = compete([Process(dict.fromkeys(names, rounds))], settings, threads)
+    best = np.array([results[name]["seconds"] for name in names])
     cells = [f"{value:.2f}" for value in (*best[:3], *best[2:] / best[0])]
-    report({"cells": [*cells, ""][:5]})
+    return [*[*cells, ""][:5], f"{results['sampled']['extra_mib']:.0f}"]
 
 
 def float64_gradients(problem: Problem) -> tuple[list[np.ndarray], dict[int, float]]:
@@ -83,7 +64,7 @@ def error_job(settings: dict[str, Any], report: Report) -> None:
     import paddle_tp as tp
 
     paddle.seed(0)
-    problem = load(settings["path"])
+    problem = problem_of(settings)
     exact, kept = float64_gradients(problem)
     inputs = [paddle.to_tensor(x, stop_gradient=False) for x in (problem.hidden, problem.weight)]
     labels = paddle.to_tensor(problem.labels)
@@ -117,9 +98,12 @@ def main() -> None:
     print_row(*HEADERS[arguments.table])
     print("|---" * len(HEADERS[arguments.table]) + "|", flush=True)
     for name, path in paths.items():
+        if arguments.table == "time":
+            print_row(name, *time_row(path, arguments.rounds, arguments.threads))
+            continue
         launch(
-            f"benchmark_sparse:{arguments.table}_job",
-            {"path": path, "rounds": arguments.rounds},
+            "benchmark_sparse:error_job",
+            {"head": path},
             1,
             partial(lambda name, event: print_row(name, *event["cells"]), name),
             environment={"OMP_NUM_THREADS": str(arguments.threads)},

@@ -1,53 +1,127 @@
-"""The steps that benchmark.py measures. Each runs in a process of its own."""
+"""The steps that benchmark.py and benchmark_sparse.py measure."""
 
+import ctypes
 import os
+import subprocess
+import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from paddle_tp._tools.launch import Report
-from paddle_tp._tools.measure import Problem, Workload, cpu_floor, measure
+from paddle_tp._tools.measure import Problem, Workload, cpu_floor
 
 TEACHER_HIDDEN = 960  # SmolLM2-360M's
 RANKS = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
 RANK = int(os.environ.get("PADDLE_TRAINER_ID", "0"))
 
 
-def job(settings: dict[str, Any], report: Report) -> None:
+def problem_of(settings: dict[str, Any]) -> Problem:
+    """This rank's shard of it."""
     if settings.get("head"):
         with np.load(settings["head"]) as head:
             problem = Problem(head["hidden"], head["weight"], head["labels"])
     else:
-        problem = Problem.random(settings["tokens"], settings["hidden"], settings["vocab"])
-    if RANKS > 1:
-        import paddle_tp as tp
+        problem = Problem.random(*settings["shape"])
+    if RANKS == 1:
+        return problem
+    import paddle_tp as tp
 
-        tp.init(tensor=RANKS)
-        problem = replace(problem, weight=np.array_split(problem.weight, RANKS)[RANK])
-    step = CONTENDERS[settings["name"]](problem)
+    tp.init(tensor=RANKS)
+    return replace(problem, weight=np.array_split(problem.weight, RANKS)[RANK])
+
+
+def barrier() -> None:
     if RANKS > 1:
         import paddle
 
         paddle.distributed.barrier()
-    report(measure(step, settings["repeats"]))
+
+
+def multiply_add_limit(problem: Problem) -> Workload:
+    """As many multiply-adds as the three matmuls have, on registers alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_name("multiply_add.c"), f"{folder}/multiply_add.so"
+        flags = "-O2 -march=native -ffp-contract=fast -shared -fPIC"
+        subprocess.run(["cc", *flags.split(), str(source), "-o", built], check=True)
+        function = ctypes.CDLL(built).multiply_add
+    threads = int(os.environ["OMP_NUM_THREADS"])
+    share = ctypes.c_int64(3 * len(problem.hidden) * problem.weight.size // threads)
+
+    def run() -> None:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(function, [share] * threads, [ctypes.c_float(0.5)] * threads))
+
+    return Workload(run, 0)
 
 
 def ours(
     problem: Problem,
     loss: Callable[..., Any] | None = None,
     trained: tuple[bool, bool] = (True, True),
+    dtype: str = "float32",
     **options: Any,
 ) -> Workload:
     import paddle_tp as tp
     from paddle_tp._tools.workloads import training_step
 
     options = {"transpose_y": True, "backend": "cpu", "group": tp.tensor_parallel_group()} | options
-    return training_step(
-        partial(loss or tp.linear_cross_entropy, **options), problem, trained=trained
+    if not options["transpose_y"]:
+        problem = replace(problem, weight=problem.weight.T.copy())
+    step = training_step(
+        partial(loss or tp.linear_cross_entropy, **options), problem, dtype, trained
     )
+    # A half-precision weight's gradient is summed in float32, and rounded at the end.
+    wide_sum = problem.weight.nbytes if dtype != "float32" else 0
+    return replace(step, gradient_bytes=step.gradient_bytes + wide_sum)
+
+
+def with_metrics(problem: Problem) -> Workload:
+    import paddle_tp as tp
+
+    return ours(
+        problem, lambda *inputs, **kw: tp.linear_cross_entropy(*inputs, **kw)[0], metrics=True
+    )
+
+
+def top_k_distillation(problem: Problem, k: int = 64) -> Workload:
+    import paddle
+
+    import paddle_tp as tp
+
+    rng, (tokens, vocab) = np.random.default_rng(1), (len(problem.hidden), len(problem.weight))
+    ids = paddle.to_tensor(np.stack([rng.choice(vocab, k, replace=False) for _ in range(tokens)]))
+    log_probs = paddle.nn.functional.log_softmax(paddle.randn([tokens, k + 1]))[:, :k].contiguous()
+
+    def loss(hidden: Any, weight: Any, labels: Any, **options: Any) -> Any:
+        teacher = log_probs[: len(hidden)], ids[: len(hidden)]
+        return tp.linear_top_k_distillation(hidden, weight, *teacher, **options)
+
+    return ours(problem, loss)
+
+
+def sampling(
+    problem: Problem, fused: bool, transpose_y: bool = True, top_p: float | None = None
+) -> Workload:
+    import paddle
+
+    import paddle_tp as tp
+
+    hidden = paddle.to_tensor(problem.hidden)
+    weight = paddle.to_tensor(problem.weight if transpose_y else problem.weight.T.copy())
+
+    def run(x: Any = hidden) -> Any:
+        if fused:
+            return tp.linear_sample(x, weight, transpose_y=transpose_y, top_p=top_p, group=None)
+        logits = paddle.matmul(x, weight, transpose_y=transpose_y)
+        return paddle.multinomial(paddle.nn.functional.softmax(logits))
+
+    run(hidden[:1])
+    return Workload(run, 0)
 
 
 def half_ignored(problem: Problem) -> Workload:
@@ -141,7 +215,7 @@ def paddlenlp(problem: Problem) -> Workload:
     return training_step(loss, problem)
 
 
-def pytorch(problem: Problem, style: str) -> Workload:
+def pytorch(problem: Problem, style: str, chunk: int | None = None) -> Workload:
     import torch
     import torch.nn.functional as F
 
@@ -150,7 +224,9 @@ def pytorch(problem: Problem, style: str) -> Workload:
 
     def loss(hidden: Any, weight: Any, labels: Any) -> Any:
         if style == "chunked":
-            options = torch.nn.LinearCrossEntropyOptions()
+            options = torch.nn.LinearCrossEntropyOptions(
+                **({"batch_chunk_size": chunk, "chunking_method": None} if chunk else {})
+            )
             return F.linear_cross_entropy(hidden, weight, labels, options=options)
         return F.cross_entropy(F.linear(hidden, weight), labels)
 
@@ -168,13 +244,26 @@ def pytorch(problem: Problem, style: str) -> Workload:
 
 CONTENDERS: dict[str, Callable[[Problem], Workload]] = {
     "floor": cpu_floor,
+    "multiply-add limit": multiply_add_limit,
     "paddle_tp": ours,
+    "paddle_tp, weight [H, V]": partial(ours, transpose_y=False),
+    "paddle_tp, bfloat16": partial(ours, dtype="bfloat16"),
     "paddle_tp, portable": partial(ours, backend="portable"),
     "Paddle, unfused": paddle_unfused,
     "PaddleNLP, fused": paddlenlp,
     "PyTorch, unfused": partial(pytorch, style="unfused"),
     "PyTorch, compiled": partial(pytorch, style="compiled"),
     "PyTorch, chunked": partial(pytorch, style="chunked"),
+    "PyTorch, chunks of 512": partial(pytorch, style="chunked", chunk=512),
+    "sampled": partial(ours, sparse_grad=2**-12),
+    "sampled, weight [H, V]": partial(ours, sparse_grad=2**-12, transpose_y=False),
+    "metrics=True": with_metrics,
+    "top-64 distillation": top_k_distillation,
+    "plain Paddle": partial(sampling, fused=False),
+    "linear_sample": partial(sampling, fused=True),
+    "linear_sample, top_p=0.9": partial(sampling, fused=True, top_p=0.9),
+    "plain Paddle, weight [H, V]": partial(sampling, fused=False, transpose_y=False),
+    "linear_sample, weight [H, V]": partial(sampling, fused=True, transpose_y=False),
     "half the labels ignored": half_ignored,
     "frozen head": partial(ours, trained=(True, False)),
     "no_grad": no_grad,
