@@ -63,8 +63,8 @@ class Handover:
         head = plan.heads[0]
         shapes = [None if x is None else list(x.shape) for h in plan.heads for x in h.tensors]
         dtype = dtype_name(head.hidden)
-        # On a GPU every back end's share leaves its matmul in bfloat16, so the ranks agree on this
-        # even if one of them fell back to the portable back end.
+        # Any back end on a GPU sums in bfloat16, so the ranks agree on the message even if one of
+        # them fell back to the portable back end.
         on_gpu = plan.backend.name == "cuda" or device_type(head.hidden) == "gpu"
         travelling = dtype if dtype == "bfloat16" and on_gpu else sum_dtype(dtype)
         group = None if head.stored else plan.group
@@ -95,7 +95,7 @@ class Handover:
         if isinstance(gradient, Unscaled):
             share = gradient.scaled(factors, self.dtype if group is None else self.travelling_dtype)
         else:
-            share = _scale(self.backend.to_tensor(gradient), factors)
+            share = self._scale(gradient, factors)
         if group is None:
             return ready(share.reshape(shape))
         share = cast(share, self.travelling_dtype)
@@ -112,21 +112,21 @@ class Handover:
         assert shape is not None
         if isinstance(gradient, Unscaled):
             return _ScaledOnDelivery(shape, gradient, factors)
-        return _scale(self.backend.to_tensor(gradient), factors)
+        return self._scale(gradient, factors)
+
+    def _scale(self, array: Array, factors: Tensor | None) -> Tensor:
+        """In place."""
+        gradient = self.backend.to_tensor(array)
+        if factors is None or 0 in gradient.shape:
+            return gradient
+        if factors.shape[0] > 1:
+            return gradient.multiply_(factors.unsqueeze(1))
+        if self.backend.name == "cuda" or device_type(factors) != "cpu":
+            return gradient.multiply_(factors)  # reading the number would stall the device
+        return gradient if (factor := factors.item()) == 1 else gradient.scale_(factor)
 
 
 def _complete(gradients: Sequence[Array | None]) -> None:
     for gradient in gradients:
         if isinstance(gradient, Unscaled):
             gradient.complete()
-
-
-def _scale(gradient: Tensor, factors: Tensor | None) -> Tensor:
-    """In place."""
-    if factors is None or 0 in gradient.shape:
-        return gradient
-    if factors.shape[0] > 1:
-        return gradient.multiply_(factors.unsqueeze(1))
-    if device_type(factors) != "cpu":
-        return gradient.multiply_(factors)  # reading the number would stall the device
-    return gradient if (factor := factors.item()) == 1 else gradient.scale_(factor)

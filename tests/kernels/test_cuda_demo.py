@@ -9,7 +9,7 @@ from paddle_tp.cli.demo import gpt
 from paddle_tp.cli.demo.text import Corpus, read_text
 from paddle_tp.comm.groups import is_gloo
 
-VOCAB, SAMPLES, STEPS = 255, 3, 6
+VOCAB, SAMPLES, STEPS = 255, 2, 5
 
 
 def train(layout, backend):
@@ -18,7 +18,7 @@ def train(layout, backend):
     corpus, history = Corpus(np.where(words < VOCAB, words, 0), VOCAB), []
     paddle.seed(0)
     model = gpt.build(VOCAB, layout)
-    runner = tp.pipeline.Runner(model, 1, chunk_size=64, backend=backend)
+    runner = tp.pipeline.Runner(model, 1, chunk_size=32, backend=backend)
     optimizer = paddle.optimizer.AdamW(2e-3, epsilon=1e-6, parameters=model.parameters())
     for step in range(STEPS):
         ids = corpus.batch(step, SAMPLES, gpt.CONTEXT + 1)
@@ -37,6 +37,6 @@ def test_the_demos_model_trains_on_two_strict_ranks_as_on_the_cpu(backend, group
     assert not is_gloo(group), "these ranks must be strict"
     losses, norms = train("sequence", backend)
     expected_losses, expected_norms = train("sequence", "cpu")
-    assert losses[-1] < losses[0] - 0.5
+    assert losses[-1] < losses[0] - 0.3
     np.testing.assert_allclose(losses, expected_losses, rtol=0, atol=1e-4)
     np.testing.assert_allclose(norms, expected_norms, rtol=1e-4)

@@ -3,14 +3,14 @@
 from paddle_tp.kernels.cuda import pick_kernels
 from paddle_tp.kernels.cuda.device import Device
 from paddle_tp.kernels.cuda.launch import Tile, blocks, launch, packed
-from paddle_tp.kernels.cuda.tiles import Head, Target
+from paddle_tp.kernels.cuda.tiles import RawChunk, Target
 from paddle_tp.kernels.interface import Array
 
 _TILE = Tile(16, 64)
 
 
 def hide(
-    device: Device, head: Head, picks: Array, of_scores: Array | None = None
+    device: Device, head: RawChunk, picks: Array, of_scores: Array | None = None
 ) -> tuple[Array, Array]:
     """Overwrite the picked logits with -inf. Returns two [C, K] arrays: their scores, or given the
     scores' gradient their own; and the logits that were there.

@@ -8,7 +8,7 @@ from paddle_tp.kernels.cuda.device import Device
 from paddle_tp.kernels.cuda.launch import LONG, Tile, blocks, launch, packed, tile_for
 from paddle_tp.kernels.cuda.matrices import Scaled
 from paddle_tp.kernels.cuda.projection import Product
-from paddle_tp.kernels.cuda.tiles import Head, Target
+from paddle_tp.kernels.cuda.tiles import RawChunk, Target
 from paddle_tp.kernels.interface import (
     Array,
     Coefficients,
@@ -123,13 +123,13 @@ class RowPasses:
         return result
 
     def _launch(
-        self, kernel: Any, count: int, head: Head, *arguments: Any, tile: Tile | None = None
+        self, kernel: Any, count: int, head: RawChunk, *arguments: Any, tile: Tile | None = None
     ) -> None:
         tile = tile or tile_for(head.width)
         launch(self.device, kernel, blocks(count, tile.rows), tile, head, *arguments)
 
     def _labelled(
-        self, head: Head, count: int, labels: Array, class_weight: Array | None
+        self, head: RawChunk, count: int, labels: Array, class_weight: Array | None
     ) -> tuple[Any, ...]:
         """The arguments that follow the head in all softmax kernels."""
         columns = packed(self.device, labels, count, dtype="int64")
@@ -143,7 +143,7 @@ class RowPasses:
         pointers = (packed(self.device, field, count) for field in fields)
         return Statistics(*fields), softmax_kernels.Outputs(*pointers)
 
-    def _head(self, logits: Logits) -> tuple[Head, int]:
+    def _head(self, logits: Logits) -> tuple[RawChunk, int]:
         """With the number of rows."""
         raw = logits.raw
         values = raw.values if isinstance(raw, Product) else raw
@@ -157,10 +157,10 @@ class RowPasses:
         if softcap is not None:
             inward, outward = 1 / softcap, softcap * cooling
         bias = packed(self.device, logits.bias, width)
-        head = Head(pointer, pointer.strides[0], width, columns, bias, inward, outward, cooling)
+        head = RawChunk(pointer, pointer.strides[0], width, columns, bias, inward, outward, cooling)
         return head, count
 
-    def _target(self, logits: Logits, head: Head, count: int) -> tuple[Scaled, Target]:
+    def _target(self, logits: Logits, head: RawChunk, count: int) -> tuple[Scaled, Target]:
         """The gradient has the dtype of its matmuls, or else float32. It overwrites such logits."""
         device, raw = self.device, logits.raw
         values, dtype, units, peak = raw, "float32", None, None

@@ -12,7 +12,7 @@ import triton.language as tl
 from paddle_tp.kernels.cuda.device import Pointer
 
 
-class Head(NamedTuple):
+class RawChunk(NamedTuple):
     """A chunk of logits: s = outward * tanh(inward * (raw + bias)), or outward * (raw + bias)."""
 
     raw: Pointer
