@@ -9,14 +9,14 @@ from paddle_tp.kernels.cuda.accumulator import CudaAccumulator
 from paddle_tp.kernels.cuda.device import Device
 from paddle_tp.kernels.cuda.matrices import Scaled
 from paddle_tp.kernels.cuda.projection import CudaProjection
-from paddle_tp.kernels.cuda.rows import RowPasses
+from paddle_tp.kernels.cuda.rows import CudaRowPasses
 from paddle_tp.kernels.interface import Array, GradientShapes
 
 # For two chunks of logits: one waits for its gradient matmuls while the next is exchanged.
 CHUNK_BYTES = 9 * 2**28
 
 
-class CudaBackend(RowPasses):
+class CudaBackend(CudaRowPasses):
     """For activations of `dtype`. Logits are stored in it; row passes and sums are float32."""
 
     name = "cuda"

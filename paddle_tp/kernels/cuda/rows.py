@@ -21,7 +21,7 @@ from paddle_tp.kernels.interface import (
 )
 
 
-class RowPasses:
+class CudaRowPasses:
     """Raw logits are a projection's `Product`, or a plain array of logits that existed already."""
 
     long_tile = LONG
