@@ -28,7 +28,7 @@ from paddle_tp.head.inputs.options import (
     Scoring,
     Sharding,
 )
-from paddle_tp.head.inputs.plan import Call, make_plan
+from paddle_tp.head.inputs.plan import HeadCall, make_plan
 from paddle_tp.head.inputs.targets import Targets
 
 
@@ -117,7 +117,7 @@ class FusedHeadAndCrossEntropy(PyLayer):
         targets = Targets(*(_like_tokens(x, hidden_states) for x in (labels, loss_mask)))
         with ctx.modes():
             head = HeadTensors(*inputs, options.scoring)
-            call = Call("linear_cross_entropy", [head], targets, options)
+            call = HeadCall("linear_cross_entropy", [head], targets, options)
             plan = make_plan(call, _group_of_degree(tensor_parallel_degree))
             ids = plan.backend.upload(plan.tokens.labels)
             ctx.chunks = eager.loss_pass(plan, CrossEntropy(plan.backend, plan.shard, ids, None))

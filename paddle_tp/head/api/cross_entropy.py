@@ -19,7 +19,7 @@ from paddle_tp.head.inputs.options import (
     Scoring,
     Sharding,
 )
-from paddle_tp.head.inputs.plan import Call, Plan, make_plan
+from paddle_tp.head.inputs.plan import HeadCall, Plan, make_plan
 from paddle_tp.head.inputs.targets import Targets
 from paddle_tp.head.traced import TracedTokens, refuse_static_graph
 
@@ -97,7 +97,9 @@ def linear_cross_entropy(
     )
     head = HeadTensors(hidden, weight, bias, options.scoring)
     targets = Targets(labels, token_weight, class_weight)
-    return _cross_entropy(make_plan(Call("linear_cross_entropy", [head], targets, options), group))
+    return _cross_entropy(
+        make_plan(HeadCall("linear_cross_entropy", [head], targets, options), group)
+    )
 
 
 @entry_point
@@ -134,7 +136,7 @@ def vocab_parallel_cross_entropy(
     )
     head = HeadTensors(logits, None, None, options.scoring, stored=True)
     targets = Targets(labels, token_weight, class_weight)
-    call = Call("vocab_parallel_cross_entropy", [head], targets, options)
+    call = HeadCall("vocab_parallel_cross_entropy", [head], targets, options)
     return _cross_entropy(make_plan(call, group))
 
 

@@ -27,7 +27,7 @@ from paddle_tp.head.inputs.options import (
     Sharding,
     TopKOptions,
 )
-from paddle_tp.head.inputs.plan import Call, Plan, make_plan
+from paddle_tp.head.inputs.plan import HeadCall, Plan, make_plan
 from paddle_tp.head.inputs.targets import Targets
 from paddle_tp.head.traced import Slice, TracedHead, refuse_static_graph
 from paddle_tp.kernels.interface import Array, Extras, Logits
@@ -69,7 +69,7 @@ def linear_top_k(
         [HeadTensors(hidden, weight, bias, options.scoring)],
         Targets(needs_labels=False),
     )
-    plan = make_plan(Call("linear_top_k", heads, targets, options, _BUFFERS), group)
+    plan = make_plan(HeadCall("linear_top_k", heads, targets, options, _BUFFERS), group)
     k = _check_count("k", plan.options.own.k, plan)
     with paddle.no_grad(), without_amp():
         if in_static_graph():
@@ -115,7 +115,9 @@ def linear_sample(
         [HeadTensors(hidden, weight, bias, options.scoring)],
         Targets(needs_labels=False),
     )
-    plan = make_plan(Call("linear_sample", heads, targets, options, _BUFFERS, random=True), group)
+    plan = make_plan(
+        HeadCall("linear_sample", heads, targets, options, _BUFFERS, random=True), group
+    )
     _check_count("top_k", plan.options.own.top_k or 1, plan)
     with paddle.no_grad(), without_amp():
         return _run(plan, _Sample(plan)).reshape(plan.shape).astype("int64")
@@ -140,7 +142,7 @@ class _Decoder:
         return backend.to_tensor(row.max), backend.to_tensor(row.sum).log()
 
     def scores(self, logits: Logits | None) -> Tensor | None:
-        """[C, W]. Call this first: a back end that defers its matmul then runs it only once."""
+        """[C, W]. HeadCall this first: a back end that defers its matmul then runs it only once."""
         if logits is None:
             return None
         bias = None if logits.bias is None else self.backend.to_tensor(logits.bias)

@@ -22,7 +22,7 @@ from paddle_tp.head.inputs.options import (
     Sharding,
 )
 from paddle_tp.head.inputs.picks import REVERSE_KL_TAIL, Picks, TeacherClasses
-from paddle_tp.head.inputs.plan import Call, make_plan
+from paddle_tp.head.inputs.plan import HeadCall, make_plan
 from paddle_tp.head.inputs.targets import Targets
 from paddle_tp.head.traced import refuse_static_graph
 from paddle_tp.kernels.interface import Divergence
@@ -89,7 +89,7 @@ def linear_distillation(
         HeadTensors(fixed_hidden, fixed_weight, fixed_bias, scoring, "teacher_"),
     ]
     targets = Targets(labels, token_weight, needs_labels=False)
-    plan = make_plan(Call("linear_distillation", heads, targets, options), group)
+    plan = make_plan(HeadCall("linear_distillation", heads, targets, options), group)
     kind, labels = (
         Divergence(plan.options.own.teacher_share),
         plan.backend.upload(plan.tokens.labels),
@@ -158,7 +158,7 @@ def linear_top_k_distillation(
         needs_labels=False,
         needs_teacher=True,
     )
-    plan = make_plan(Call("linear_top_k_distillation", [head], targets, options), group)
+    plan = make_plan(HeadCall("linear_top_k_distillation", [head], targets, options), group)
     own, ids, log_probs = plan.options.own, plan.tokens.ids, plan.tokens.teacher_log_probs
     assert ids is not None and log_probs is not None
     picks = Picks.of(ids, ids == plan.options.counting.ignore_index)

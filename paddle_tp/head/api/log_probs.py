@@ -26,7 +26,7 @@ from paddle_tp.head.inputs.options import (
     Sharding,
 )
 from paddle_tp.head.inputs.picks import Picks
-from paddle_tp.head.inputs.plan import Call, Plan, make_plan
+from paddle_tp.head.inputs.plan import HeadCall, Plan, make_plan
 from paddle_tp.head.inputs.targets import Targets
 from paddle_tp.head.traced import TracedTokens, refuse_static_graph
 
@@ -100,7 +100,7 @@ def linear_log_probs(
     )
     head = HeadTensors(hidden, weight, bias, options.scoring)
     targets = Targets(labels, token_weight, ids=ids)
-    plan = make_plan(Call("linear_log_probs", [head], targets, options), group)
+    plan = make_plan(HeadCall("linear_log_probs", [head], targets, options), group)
     plan.require_small_ids()
     with without_amp():
         return _traced(plan) if in_static_graph() else _eager(plan)

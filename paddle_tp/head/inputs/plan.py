@@ -33,7 +33,7 @@ LARGEST_FLOAT_ID = 2**24  # ids travel among float32 statistics
 
 
 @dataclass(frozen=True)
-class Call(Generic[G]):
+class HeadCall(Generic[G]):
     """The arguments of one call of a public function."""
 
     name: str
@@ -84,13 +84,13 @@ class Plan(Generic[G]):
 
 @dataclass(frozen=True)
 class _Checked(Generic[G]):
-    call: Call[G]
+    call: HeadCall[G]
     backend: PaddleBackend
     reports: list[RankReport]
     tokens: Tokens | None  # None if only the hidden states say how many there are
 
 
-def make_plan(call: Call[G], group: GroupArgument) -> Plan[G]:
+def make_plan(call: HeadCall[G], group: GroupArgument) -> Plan[G]:
     group = resolve_group(group, call.heads[0].shard_name, call.heads[0].shard)
     checked = _check_together(call, group)
     call, backend, reports = checked.call, checked.backend, checked.reports
@@ -118,7 +118,7 @@ def make_plan(call: Call[G], group: GroupArgument) -> Plan[G]:
     )
 
 
-def _check_together(call: Call[G], group: Group | None) -> _Checked[G]:
+def _check_together(call: HeadCall[G], group: Group | None) -> _Checked[G]:
     """Check the call on all ranks, read its targets, and collect the ranks' reports.
 
     Inside `unchecked()` nothing is compared. The reports, which shards of any size still need,
@@ -143,7 +143,7 @@ def _check_together(call: Call[G], group: Group | None) -> _Checked[G]:
     return _Checked(call, backend, [RankReport(*numbers) for numbers in told], tokens)
 
 
-def _check_alone(call: Call[G]) -> Call[G]:
+def _check_alone(call: HeadCall[G]) -> HeadCall[G]:
     options, heads = call.options.checked(), [check_head(head) for head in call.heads]
     for teacher in heads[1:]:
         check_teacher(teacher, heads[0])
@@ -153,7 +153,7 @@ def _check_alone(call: Call[G]) -> Call[G]:
     return replace(call, heads=heads, options=options)
 
 
-def _open_backend(call: Call) -> PaddleBackend:
+def _open_backend(call: HeadCall) -> PaddleBackend:
     hidden, execution = call.heads[0].hidden, call.options.execution
     backend = select_backend(execution.backend, dtype_name(hidden), device_type(hidden))
     if execution.float32_logits:
@@ -163,7 +163,7 @@ def _open_backend(call: Call) -> PaddleBackend:
     return backend
 
 
-def _report(call: Call, backend: PaddleBackend, compared: bool) -> RankReport:
+def _report(call: HeadCall, backend: PaddleBackend, compared: bool) -> RankReport:
     head, options, seed = call.heads[0], call.options, [0, 0]
     # `sparse_grad` draws also under no_grad and on a dense back end: both passes of a recompute,
     # and all ranks, must leave the generator in one state, or later dropout masks differ.
@@ -183,14 +183,14 @@ def _report(call: Call, backend: PaddleBackend, compared: bool) -> RankReport:
     )
 
 
-def _needs_only_softmax(call: Call) -> bool:
+def _needs_only_softmax(call: HeadCall) -> bool:
     own = call.options.own
     return (
         own.needs_only_softmax and call.options.scoring.softcap is None and call.targets.ids is None
     )
 
 
-def _facts(call: Call) -> dict[str, object]:
+def _facts(call: HeadCall) -> dict[str, object]:
     head, first = call.heads[0], int(call.options.sharding.sequence_parallel)
     shape = list(head.hidden.shape)[first : -1 if head.stored else None]
     return call.options.shared() | {
@@ -204,7 +204,7 @@ def _facts(call: Call) -> dict[str, object]:
 
 
 def _select_tokens(
-    call: Call, tokens: Tokens | None, slices: list[int] | None, vocab: int
+    call: HeadCall, tokens: Tokens | None, slices: list[int] | None, vocab: int
 ) -> tuple[list[int], Tokens | None]:
     """The shape of per-token results, and the tokens that count, held against the whole head."""
     head, targets, counting = call.heads[0], call.targets, call.options.counting
