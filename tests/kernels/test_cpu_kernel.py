@@ -16,7 +16,7 @@ import torch
 import paddle_tp as tp
 from paddle_tp.kernels.cpu import library, sparse
 from paddle_tp.kernels.cpu.library import Kernel, Pass
-from paddle_tp.kernels.cpu.softmax import RowPasses
+from paddle_tp.kernels.cpu.softmax import TilePasses
 from paddle_tp.kernels.interface import (
     Coefficients,
     Distribution,
@@ -39,7 +39,7 @@ GUARD = 12345.0
 def kernel(request):
     if Kernel().level < request.param:
         pytest.skip("this CPU lacks that instruction set; the sanitizer's test emulates it")
-    return RowPasses(level=request.param)
+    return TilePasses(level=request.param)
 
 
 @pytest.fixture(scope="module", autouse=True)

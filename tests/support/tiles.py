@@ -9,7 +9,7 @@ import numpy as np
 from paddle_tp.kernels.cpu import library, sparse
 from paddle_tp.kernels.cpu.accumulator import TileAccumulator
 from paddle_tp.kernels.cpu.projection import CpuProjection
-from paddle_tp.kernels.cpu.softmax import RowPasses
+from paddle_tp.kernels.cpu.softmax import TilePasses
 from paddle_tp.kernels.interface import (
     Coefficients,
     Distribution,
@@ -146,7 +146,7 @@ def check_variants(kernel, *shape):
         check_step(kernel, *shape, transpose_y, *variant)
 
 
-class Recording(RowPasses):
+class Recording(TilePasses):
     def __init__(self, compiled, level, seen):
         super().__init__(compiled, level)
         self.seen = seen

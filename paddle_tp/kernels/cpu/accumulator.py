@@ -16,7 +16,7 @@ from paddle_tp.kernels.cpu.library import (
     pitch,
 )
 from paddle_tp.kernels.cpu.projection import CpuProjection, sizes
-from paddle_tp.kernels.cpu.softmax import DeferredGradient
+from paddle_tp.kernels.cpu.softmax import TiledGradient
 from paddle_tp.kernels.cpu.sparse import SparseGradient
 from paddle_tp.kernels.interface import GradientShapes, HeadGradients
 
@@ -45,9 +45,9 @@ class TileAccumulator:
         self.waiting: list[tuple[np.ndarray, np.ndarray | None, np.ndarray]] = []
 
     def add(
-        self, rows: np.ndarray, x: np.ndarray | None, gradient: DeferredGradient | SparseGradient
+        self, rows: np.ndarray, x: np.ndarray | None, gradient: TiledGradient | SparseGradient
     ) -> None:
-        if isinstance(gradient, DeferredGradient):
+        if isinstance(gradient, TiledGradient):
             self._add_dense(rows, gradient)
             return
         self.waiting.append((rows, x, gradient.entries))
@@ -63,7 +63,7 @@ class TileAccumulator:
             (weight if self.projection.transpose_y else weight.T)[written:] = 0
         return self.totals
 
-    def _add_dense(self, rows: np.ndarray, gradient: DeferredGradient) -> None:
+    def _add_dense(self, rows: np.ndarray, gradient: TiledGradient) -> None:
         raw, hidden, parts = gradient.raw, self.projection.hidden, gradient.raw.parts
         fields = gradient.fields | raw.sizes | self._weights() | {"db": self.totals.bias}
         if "dw" in fields:

@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle_tp._paddle.modes import dtype_name
 from paddle_tp.kernels.cpu.accumulator import TileAccumulator
 from paddle_tp.kernels.cpu.projection import CpuProjection, RawLogits
-from paddle_tp.kernels.cpu.softmax import RowPasses
+from paddle_tp.kernels.cpu.softmax import TilePasses
 from paddle_tp.kernels.cpu.sparse import SparseGradient, sample_if_cheaper
 from paddle_tp.kernels.interface import Coefficients, GradientShapes, Logits, Sampling
 
@@ -19,7 +19,7 @@ CHUNK_BYTES = 36 * 2**20
 _FEWEST_TOKENS = 192
 
 
-class CpuBackend(RowPasses):
+class CpuBackend(TilePasses):
     """Computes in float32, whatever the inputs are."""
 
     name = "cpu"

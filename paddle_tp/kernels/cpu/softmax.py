@@ -27,7 +27,7 @@ from paddle_tp.kernels.interface import (
 
 
 @dataclass(frozen=True)
-class DeferredGradient:
+class TiledGradient:
     """The raw logits' gradient is never stored: the pass that multiplies it makes it, by tiles."""
 
     raw: RawLogits
@@ -66,7 +66,7 @@ class Marks:
         self.entries["value"] = table[self.places]
 
 
-class RowPasses(Kernel):
+class TilePasses(Kernel):
     def statistics(
         self, logits: Logits, labels: np.ndarray, class_weight: np.ndarray | None, extras: Extras
     ) -> Statistics:
@@ -92,7 +92,7 @@ class RowPasses(Kernel):
         labels: np.ndarray,
         class_weight: np.ndarray | None,
         terms: Coefficients,
-    ) -> DeferredGradient | np.ndarray:
+    ) -> TiledGradient | np.ndarray:
         fields = self.gradient_fields(logits, labels, terms)
         fields["class_weight"] = packed(class_weight, logits.raw.shape[1])
         return self._gradient(logits, fields)
@@ -122,14 +122,14 @@ class RowPasses(Kernel):
         kind: Divergence,
         student_term: np.ndarray,
         scale: np.ndarray,
-    ) -> DeferredGradient | np.ndarray:
+    ) -> TiledGradient | np.ndarray:
         rows = student.logits.raw.shape[0]
         fields = {"student_term": padded(student_term, rows), "scale": padded(scale, rows)}
         return self._gradient(student.logits, _pair(student, teacher, kind) | fields)
 
-    def _gradient(self, logits: Logits, fields: Fields) -> DeferredGradient | np.ndarray:
+    def _gradient(self, logits: Logits, fields: Fields) -> TiledGradient | np.ndarray:
         if isinstance(logits.raw, RawLogits):
-            return DeferredGradient(logits.raw, fields)
+            return TiledGradient(logits.raw, fields)
         self.run(Pass.OVERWRITE, row_parts(logits.raw.shape), fields)
         return logits.raw
 

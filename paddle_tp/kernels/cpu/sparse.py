@@ -6,7 +6,7 @@ import numpy as np
 
 from paddle_tp.kernels.cpu.library import ENTRY, LINE, Pass, padded, parts_for, pieces, pitch
 from paddle_tp.kernels.cpu.projection import ROW_COST
-from paddle_tp.kernels.cpu.softmax import RowPasses
+from paddle_tp.kernels.cpu.softmax import TilePasses
 from paddle_tp.kernels.interface import Coefficients, Logits, Sampling
 
 # The share of entries above which a chunk takes the dense products, which wait less for memory.
@@ -24,7 +24,7 @@ class SparseGradient:
 
 
 def sample_if_cheaper(
-    kernel: RowPasses, logits: Logits, labels: np.ndarray, terms: Coefficients, sampling: Sampling
+    kernel: TilePasses, logits: Logits, labels: np.ndarray, terms: Coefficients, sampling: Sampling
 ) -> SparseGradient | None:
     """None leaves the logits to the dense pass.
 
