@@ -8,7 +8,6 @@ import numpy as np
 import paddle
 
 import paddle_tp as tp
-from paddle_tp.compat.patch.trainers import patch_trainers
 
 VOCAB, HIDDEN, LENGTH = 46, 32, 8
 TOLERANCE = 2e-5  # of the largest expected entry
@@ -87,7 +86,7 @@ def patched(model=None, **keywords):
 
 @contextlib.contextmanager
 def patched_trainers(**keywords):
-    handle = patch_trainers(**keywords)
+    handle = tp.patch_trainers(**keywords)
     try:
         yield handle
     finally:

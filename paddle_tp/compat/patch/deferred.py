@@ -1,6 +1,5 @@
 """The stand-in for logits that have not been made."""
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -13,6 +12,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.sites import current_modes
+from paddle_tp.compat.patch import containers
 from paddle_tp.compat.patch.factors import Factors
 from paddle_tp.compat.patch.interception import suspended
 from paddle_tp.compat.patch.report import Report
@@ -244,40 +244,8 @@ def _by_rule(
 
 
 def stand_ins(value: Any) -> Iterator[DeferredLogits]:
-    """Those in nested tuples, lists, dicts and dataclasses."""
-    if type(value) is DeferredLogits:
-        yield value
-    else:
-        for item in _items(value):
-            yield from stand_ins(item)
-
-
-def _items(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return value
-    if isinstance(value, dict):
-        return value.values()
-    return _fields(value).values()
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    if not dataclasses.is_dataclass(type(value)):
-        return {}
-    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+    return containers.find(value, DeferredLogits)
 
 
 def substitute(value: Any, change: Callable[[DeferredLogits], Any]) -> Any:
-    """`value` with each stand-in changed. Only the containers that hold one are copied."""
-    if is_deferred(value):
-        return change(value)
-    if next(stand_ins(value), None) is None:
-        return value
-    if fields := _fields(value):
-        return dataclasses.replace(value, **substitute(fields, change))
-    if isinstance(value, dict):
-        result = copy.copy(value)
-        for key, item in value.items():
-            result[key] = substitute(item, change)
-        return result
-    items = [substitute(item, change) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return containers.substitute(value, DeferredLogits, change)

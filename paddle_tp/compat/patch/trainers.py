@@ -55,7 +55,7 @@ class _Trainers:
     """Each model and Trainer holds its own edits, so that this keeps none of them alive."""
 
     def __init__(self, options: PatchOptions) -> None:
-        self.options, self.edits = options, Edits()
+        self.options, self.edits, self.is_undone = options, Edits(), False
         self.owned: weakref.WeakSet[Edits] = weakref.WeakSet()
         self._fusions: list[weakref.ref[Fusion]] = []
 
@@ -63,6 +63,7 @@ class _Trainers:
         return [fusion for reference in self._fusions if (fusion := reference()) is not None]
 
     def undo(self) -> None:
+        self.is_undone = True  # someone may have wrapped our `__init__`, which then stays
         for edits in list(self.owned):
             edits.undo()
 
@@ -72,7 +73,7 @@ class _Trainers:
         @functools.wraps(stock)
         def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
             stock(trainer, *args, **kwargs)
-            if _EDITS not in vars(trainer):
+            if not self.is_undone and _EDITS not in vars(trainer):
                 self._attach(trainer)
 
         self.edits.set(module.Trainer, "__init__", init)
