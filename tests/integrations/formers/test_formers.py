@@ -29,6 +29,7 @@ from support.steps import (
     randomise,
     step,
     train,
+    wholly_fused,
 )
 from support.tiny_formers import tiny
 
@@ -179,15 +180,18 @@ def test_parallel_matmul_keeps_its_signature_and_adds_a_sharded_bias(group):
 @pytest.mark.parametrize("switch", [False, True])
 @pytest.mark.parametrize("sequence", [False, True])
 def test_tensor_parallel_llama_matches(group, sequence, switch):
-    model = tiny(
-        tensor_model_parallel_size=2,
-        tensor_parallel_rank=group.rank,
-        tensor_parallel_output=True,
-        sequence_parallel=sequence,
-        use_fused_head_and_loss_fn=switch,
-    )
+    """The reference has the switch off: with it, the stock sequence-parallel loss fails."""
+    settings = {
+        "tensor_model_parallel_size": 2,
+        "tensor_parallel_rank": group.rank,
+        "tensor_parallel_output": True,
+        "sequence_parallel": sequence,
+    }
+    expected = step(tiny(**settings), batch())
+    model = tiny(use_fused_head_and_loss_fn=switch, **settings)
     assert model.lm_head.weight.shape[0] == VOCAB // 2
-    assert_patch_matches(model, batch())
+    with wholly_fused(model):
+        assert_same(step(model, batch()), expected)
 
 
 @pytest.mark.on("pipeline2")
