@@ -16,6 +16,7 @@ from paddle_tp.compat.patch.call import Step
 from paddle_tp.compat.patch.edits import Edits, swapped
 from paddle_tp.compat.patch.fusion import Fusion, fusion_of
 from paddle_tp.compat.patch.libraries import FORMERS, ancestry, is_trainer
+from paddle_tp.compat.patch.report import Report
 from paddle_tp.head.api.counting import count_tokens
 
 # Many models take a `loss_mask`, but only these hand it on to their criterion.
@@ -25,12 +26,12 @@ _MASKED = tuple(
 )
 
 
-def average_exactly(trainer: Any, fusions: list[Fusion], edits: Edits) -> None:
+def average_exactly(trainer: Any, reports: list[Report], edits: Edits) -> None:
     if not is_trainer(trainer):
         raise TypeError(
             f"trainer must be PaddleNLP's or PaddleFormers' Trainer, got {type(trainer).__name__}."
         )
-    if (fusion := fusion_of(trainer.model)) is None or fusion not in fusions:
+    if (fusion := fusion_of(trainer.model)) is None or fusion.report not in reports:
         raise ValueError("This trainer trains another model than the one that was patched.")
     if "training_step" in vars(trainer):
         raise ValueError("This trainer's training_step has been replaced already.")

@@ -2,15 +2,15 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable
 from typing import Any, Literal
 
 from paddle_tp.compat.patch import averaging
 from paddle_tp.compat.patch.call import PatchOptions
 from paddle_tp.compat.patch.edits import Edits
-from paddle_tp.compat.patch.fusion import Fusion, fuse, fusion_of
+from paddle_tp.compat.patch.fusion import fuse, fusion_of
 from paddle_tp.compat.patch.libraries import FORMERS, NLP
 from paddle_tp.compat.patch.preference import fuse_preferences
+from paddle_tp.compat.patch.report import Report
 from paddle_tp.compat.patch.shared import replace_functions
 from paddle_tp.head.api.metrics import Metrics
 
@@ -22,18 +22,17 @@ class Patch:
     why any were not.
     """
 
-    def __init__(self, edits: Edits, fusions: Callable[[], list[Fusion]]) -> None:
-        self._edits, self._fusions, self._undone = edits, fusions, False
+    def __init__(self, edits: Edits, reports: list[Report]) -> None:
+        self._edits, self._reports, self._undone = edits, reports, False
 
     def __repr__(self) -> str:
         title = f"paddle_tp.patch{', now undone,' if self._undone else ''} changed:"
-        reports = [str(fusion.report) for fusion in self._fusions()]
-        return "\n  ".join([title, *self._edits.lines, *reports])
+        return "\n  ".join([title, *self._edits.lines, *map(str, self._reports)])
 
     @property
     def metrics(self) -> Metrics | None:
         """With `metrics=True`, those of the latest call's first fused loss on this rank."""
-        found = [fusion.report.metrics for fusion in self._fusions()]
+        found = [report.metrics for report in self._reports]
         return next((metrics for metrics in reversed(found) if metrics is not None), None)
 
     def undo(self) -> None:
@@ -51,9 +50,9 @@ class Patch:
         Raises:
             TypeError: if the model's criterion is not one of the masked means that `patch` knows.
         """
-        if not self._fusions() or self._undone:
+        if not self._reports or self._undone:
             raise ValueError("average_exactly needs a patch(model) that has not been undone.")
-        averaging.average_exactly(trainer, self._fusions(), self._edits)
+        averaging.average_exactly(trainer, self._reports, self._edits)
 
 
 def patch(
@@ -91,14 +90,14 @@ def patch(
         given = "metrics=True" if options.metrics else f"eval_logits={eval_logits!r}"
         raise ValueError(f"{given} concerns one model: pass it to patch(model).")
     try:
-        fusions = [] if model is None else [fuse(model, options, edits)]
+        reports = [] if model is None else [fuse(model, options, edits).report]
         for library in _libraries() if model is None else ():
             replace_functions(library, edits)
             fuse_preferences(library, edits, options)
     except BaseException:
         edits.undo()
         raise
-    return Patch(edits, fusions.copy)
+    return Patch(edits, reports)
 
 
 def fuse_by_default(model: Any) -> None:

@@ -13,7 +13,7 @@ from paddle_tp.head.eager import Expectation
 _UNSEEN = "they do not come straight from a matmul with a vocabulary-sized weight"
 
 
-@dataclass
+@dataclass(eq=False)
 class Report:
     name: str  # of the model's class
     fused: int = 0  # losses

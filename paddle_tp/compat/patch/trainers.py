@@ -15,6 +15,7 @@ from paddle_tp.compat.patch.fusion import Fusion, fuse, fusion_of
 from paddle_tp.compat.patch.imports import after_import
 from paddle_tp.compat.patch.libraries import TRAINER_MODULES
 from paddle_tp.compat.patch.patching import Patch
+from paddle_tp.compat.patch.report import Report
 
 Function = Callable[..., Any]
 _EDITS = "_paddle_tp_edits"
@@ -48,7 +49,7 @@ def patch_trainers(
     edits.lines.append(f"Trainers: the head and cross entropy of each are fused {trainers.options}")
     edits.on_undo(trainers.undo)
     edits.on_undo(after_import(dict.fromkeys(TRAINER_MODULES, trainers.wrap)))
-    return Patch(edits, trainers.fusions)
+    return Patch(edits, trainers.reports)
 
 
 class _Trainers:
@@ -57,10 +58,7 @@ class _Trainers:
     def __init__(self, options: PatchOptions) -> None:
         self.options, self.edits, self.is_undone = options, Edits(), False
         self.owned: weakref.WeakSet[Edits] = weakref.WeakSet()
-        self._fusions: list[weakref.ref[Fusion]] = []
-
-    def fusions(self) -> list[Fusion]:
-        return [fusion for reference in self._fusions if (fusion := reference()) is not None]
+        self.reports: list[Report] = []
 
     def undo(self) -> None:
         self.is_undone = True  # someone may have wrapped our `__init__`, which then stays
@@ -113,7 +111,7 @@ class _Trainers:
             return None
         edits.set(fusion, "falls_back", True)
         self.owned.add(edits)
-        self._fusions.append(weakref.ref(fusion))
+        self.reports.append(fusion.report)
         return fusion
 
 

@@ -41,13 +41,13 @@ def _each(names, value):
 
 SMALL = (
     _each("vocab_size padded_vocab_size", VOCAB)
-    | _each("hidden_size d_model n_embd embedding_size true_hidden_size", HIDDEN)
+    | _each("hidden_size d_model emb_dim n_embd embedding_size true_hidden_size", HIDDEN)
     | _each("word_embed_proj_dim intra_bottleneck_size encoder_hidden_size", HIDDEN)
     | _each("intermediate_size ffn_hidden_size d_ff d_inner n_inner feed_forward_size", 48)
     | _each("encoder_ffn_dim decoder_ffn_dim", 48)
     | _each("num_hidden_layers n_layer num_layers num_decoder_layers num_encoder_layers", 1)
-    | _each("encoder_layers decoder_layers", 1)
-    | _each("num_attention_heads n_head num_heads num_key_value_heads", 4)
+    | _each("encoder_layers decoder_layers n_layers", 1)
+    | _each("num_attention_heads n_head n_heads num_heads num_key_value_heads", 4)
     | _each("encoder_attention_heads decoder_attention_heads", 4)
     | _each("head_dim d_kv d_head kv_channels attention_head_size rotary_dim", 8)
     | _each("max_position_embeddings n_positions n_ctx max_sequence_length", 32)
@@ -77,6 +77,16 @@ SETTINGS = {
     "speecht5": {"conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2, "mask_time_prob": 0.0},
     "t5": {"bos_token_id": 0},
     "visualglm": QUERIES | {"text_config": TEXT | CHATGLM},
+    "yuan": _each(
+        "use_loss_mask use_flash_attention reset_attention_mask reset_position_ids", False
+    )
+    | {
+        "eod_token": 2,
+        "causal_mask": True,
+        "sep_token": 3,
+        "max_position_embeddings": 32,
+        "dropout": 0.0,
+    },
 }
 
 

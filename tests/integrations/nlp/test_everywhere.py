@@ -200,11 +200,8 @@ def test_three_steps_of_the_dpo_trainer_match(tmp_path, group):
         "response_indexs": spans[:, :4],
     }
 
-    models = []
-
     def run(**settings):
         model, schedule = tiny(**settings), paddle.optimizer.lr.ExponentialDecay(0.1, 0.9)
-        models.append(model)  # the handle reports only on those that are alive
         args = trainer.TrainingArguments(
             str(tmp_path),
             device="cpu",
