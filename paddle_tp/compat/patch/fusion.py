@@ -153,6 +153,7 @@ def _do_nothing(layer: Any, inputs: Any) -> None:
     return None
 
 
+@entry_point
 def _run_whole(fusion: Fusion, function: Function, args: Any, kwargs: Any) -> Any:
     return fusion.run(lambda: function(*args, **kwargs))
 
@@ -171,6 +172,7 @@ def _fuse_pipe(model: Any, around: list[Any], edits: Edits) -> None:
             edits.on_undo(functools.partial(losses.__setitem__, index, loss))
 
 
+@entry_point
 def _run_stage(fusion: Fusion, function: Function, args: Any, kwargs: Any) -> Any:
     model, chunk = fusion.model, args[1] if len(args) > 1 else kwargs.get("chunk_id")
     ends = wrappers.is_last_stage(model) and wrappers.is_last_chunk(model, chunk)
@@ -180,6 +182,7 @@ def _run_stage(fusion: Fusion, function: Function, args: Any, kwargs: Any) -> An
     return function(*args, **kwargs)
 
 
+@entry_point
 def _run_loss(model: Any, loss: Function, *args: Any, **kwargs: Any) -> Any:
     fusion = vars(model).get(_STATE)
     if fusion is None or not fusion.applies():
