@@ -15,7 +15,7 @@ from scipy.special import log_softmax
 
 import paddle_tp as tp
 from paddle_tp.compat.patch.patching import fuse_by_default
-from paddle_tp.head import eager
+from paddle_tp.head.core.loop import ChunkLoop
 from support.plain_model import Plain, masked_mean, through, token_losses
 from support.steps import (
     HIDDEN,
@@ -316,21 +316,26 @@ def test_metrics_are_on_the_handle():
     assert float(found.entropy) == pytest.approx(entropy, rel=1e-5)
 
 
-@pytest.mark.parametrize(("name", "passes"), [("tied", [1, 1]), ("by sequence", [2, 2])])
-def test_a_masked_mean_goes_through_the_logits_once(name, passes, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("tied", ["evaluate_with_gradients", "evaluate_with_gradients"]),
+        ("by sequence", ["evaluate_with_gradients", "differentiate", "evaluate", "differentiate"]),
+    ],
+)
+def test_a_masked_mean_goes_through_the_logits_once(name, expected, monkeypatch):
     """A model that weighs its tokens needs them twice, but makes gradients only once thereafter."""
-    model, opened, stock = Plain(COMPUTATIONS[name]), [], eager.open_source
+    model, passes = Plain(COMPUTATIONS[name]), []
 
-    def spy(plan, inputs, wanted, *args, **kwargs):
-        opened[-1].append(any(wanted))
-        return stock(plan, inputs, wanted, *args, **kwargs)
+    def spy(method):
+        return lambda *args: passes.append(method.__name__) or method(*args)
 
-    monkeypatch.setattr(eager, "open_source", spy)
+    for method in (ChunkLoop.evaluate, ChunkLoop.evaluate_with_gradients, ChunkLoop.differentiate):
+        monkeypatch.setattr(ChunkLoop, method.__name__, spy(method))
     with wholly_fused(model):
         for _ in range(2):
-            opened.append([])
             step(model, batch())
-    assert [len(each) for each in opened] == passes and sum(opened[1]) == 1
+    assert passes == expected
 
 
 def test_interception_is_per_thread_and_ends_with_the_call():
