@@ -56,7 +56,7 @@ def repair_trainer(module: ModuleType) -> None:
     module.TrainingArguments.__post_init__ = post_init
 
 
-def _degrees(arguments: Any) -> dict[str, int]:
+def _degrees(arguments: Any) -> dict[str, Any]:
     given = vars(arguments)
     return {key: max(1, *(given.get(name, 1) for name in names)) for key, *names in _DEGREES}
 

@@ -103,7 +103,7 @@ def _product(
         return stock(*args, **kwargs)
     if (placement := placement_of(weight)) is not None and placement.cuts:
         return stock(*args, **kwargs)  # a head that we sharded ourselves calls `defer_head`
-    if is_shard:
+    if is_shard and group is not None:
         # The fused head sums the hidden gradient over the ranks, which the model would do again.
         x = copied[1] if copied else _with_share_of_gradient(x, group.nranks)
     factors = make_factors(x, weight, bias, transpose_y, group if is_shard else None, None)
