@@ -18,6 +18,8 @@ from paddle_tp.head.traced import refuse_static_graph
 
 @dataclass(frozen=True)
 class TokenCount:
+    """The result of `count_tokens`: the summed weight of all tokens, and the ranks it spans."""
+
     total: float  # the summed weight of the tokens that count: without weights, their number
     ranks: int  # over which it was summed
 
