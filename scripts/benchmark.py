@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmark_turns import Process, Results, compete
-from real_head import real_head
 
 HERE = Path(__file__).parent
 LIMIT, OURS, COLUMNS = "multiply-add limit", "paddle_tp", "paddle_tp, weight [H, V]"
@@ -27,7 +26,6 @@ class Suite:
     shape: tuple[int, int, int] = (2048, 576, 49152)  # N, H, V
     threads: int = 1
     ranks: int = 1
-    real: bool = False
     repeats: int = 1  # in one turn
 
 
@@ -48,7 +46,6 @@ SUITES = {
     ),
     "threads": Suite("Two threads", [LIMIT, "floor", OURS, *TORCH], threads=2),
     "ranks": Suite("Two ranks of one thread", ["floor", OURS, NLP], ranks=2),
-    "real": Suite("SmolLM2's head", ["floor", OURS, *TORCH[:2]], real=True),
     "h2048": Suite("N = 1,024, H = 2,048", ["floor", OURS, COLUMNS], (1024, 2048, 32000)),
     "h4096": Suite("N = 512, H = 4,096", ["floor", OURS, COLUMNS], (512, 4096, 32000)),
     "tokens": Suite("Ten times the tokens", [OURS], (20480, 576, 49152)),
@@ -72,8 +69,7 @@ def run_suite(suite: Suite, rounds: int, peer_rounds: int, nlp_python: str | Non
     for family, python in ((TORCH, sys.executable), (PADDLE, sys.executable), ([NLP], nlp_python)):
         if python and (names := [name for name in suite.names if name in family]):
             processes.append(Process(dict.fromkeys(names, peer_rounds), python, HUGE_PAGES))
-    head = str(real_head()) if suite.real else None
-    settings = {"shape": suite.shape, "head": head, "repeats": suite.repeats}
+    settings = {"shape": suite.shape, "repeats": suite.repeats}
     return compete(processes, settings, suite.threads, suite.ranks)
 
 

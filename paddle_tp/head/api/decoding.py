@@ -30,7 +30,7 @@ from paddle_tp.head.inputs.options import (
 from paddle_tp.head.inputs.plan import HeadCall, Plan, make_plan
 from paddle_tp.head.inputs.targets import Targets
 from paddle_tp.head.traced import Slice, TracedHead, refuse_static_graph
-from paddle_tp.kernels.interface import Array, Extras, Logits
+from paddle_tp.kernels.interface import Array, Extras, Logits, Statistics
 from paddle_tp.kernels.portable import PortableBackend
 
 _BUFFERS = 8  # selection works on Paddle ops, whose temporaries share the chunk's budget
@@ -138,7 +138,11 @@ class _Decoder:
         backend, shard = self.backend, self.plan.shard
         no_labels = backend.upload(np.full(span.stop - span.start, -1))
         packed = statistics.measure(backend, shard, logits, no_labels, None, Extras())
-        row = statistics.start_merge(backend.xp, shard, packed, Extras()).wait()
+        return self.merged(packed)
+
+    def merged(self, packed: Array) -> tuple[Tensor, Tensor]:
+        backend = self.backend
+        row = statistics.start_merge(backend.xp, self.plan.shard, packed, Extras()).wait()
         return backend.to_tensor(row.max), backend.to_tensor(row.sum).log()
 
     def scores(self, logits: Logits | None) -> Tensor | None:
@@ -173,10 +177,18 @@ class _TopK(_Decoder):
 class _Sample(_Decoder):
     size = 1
 
+    def largest(self, scores: np.ndarray) -> tuple[Tensor, Tensor]:
+        """As `normaliser`, with a made-up sum: a draw needs none, and NumPy's maximum shows NaN."""
+        top = scores.max(1)
+        own = Statistics(top, np.ones_like(top), np.zeros_like(top))
+        return self.merged(statistics.pack(np, own))
+
     def score(self, logits: Logits | None, span: slice) -> Pending[Array]:
         plan, options = self.plan, self.plan.options.own
         scores = self.scores(logits)
-        top, log_sum = self.normaliser(logits, span)
+        on_host = scores is not None and self.backend.xp is np
+        rows = self.backend.from_tensor(scores) if on_host else scores
+        top, log_sum = self.largest(rows) if on_host else self.normaliser(logits, span)
         if (broken := np.flatnonzero(~np.isfinite((top + log_sum).numpy()))).size:
             raise ValueError(
                 f"Token {span.start + broken[0]} has no distribution to sample from: its logits "
@@ -189,7 +201,7 @@ class _Sample(_Decoder):
             return np.random.Generator(bits.advance(span.start)).random(span.stop - span.start)
 
         if options.top_k is None:
-            ids = selection.draw(scores, top, plan.shard.start, plan.group, options.top_p, uniforms)
+            ids = selection.draw(rows, top, plan.shard.start, plan.group, options.top_p, uniforms)
         else:
             best = self.best(scores, span, options.top_k)
             places = selection.draw(best[0], top, 0, None, options.top_p, uniforms)

@@ -5,6 +5,7 @@ Entries are ordered by score, and among equal scores by id, so every layout pick
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import paddle
@@ -47,7 +48,7 @@ def best_of_ranks(own: Tensor, group: Group | None, widths: Sequence[int], k: in
 
 
 def draw(
-    scores: Tensor | None,
+    scores: Tensor | np.ndarray | None,
     top: Tensor,
     start: int,
     group: Group | None,
@@ -63,10 +64,11 @@ def draw(
     count, rank = top.shape[0], group.rank if group else 0
     active = np.arange(count)
     drawn = np.tile([[-np.inf], [np.inf]], count)  # score and id; all entries come before these
+    kind: Any = _HostMass if isinstance(scores, np.ndarray) else _DeviceMass
     limit = None
     for attempt in itertools.count():
-        running = _running_mass(scores, top, start, active, drawn) if scores is not None else None
-        own = np.zeros(len(active)) if running is None else running[:, -1].numpy()
+        running = None if scores is None else kind(scores, top, start, active, drawn)
+        own = np.zeros(len(active)) if running is None else running.totals
         masses = _share(own, group)
         ends = masses.cumsum(0)
         if limit is None:
@@ -78,9 +80,9 @@ def draw(
         mine = again & ((ends <= target).sum(0) == rank)
         found = np.zeros((2, len(active)))
         if running is not None and mine.any():
-            columns = _first_above(running, np.maximum(target - (ends - masses)[rank], 0))
-            places = paddle.to_tensor(np.stack([active, columns], 1))
-            found = np.where(mine, [paddle.gather_nd(scores, places).numpy(), columns + start], 0)
+            inside = np.maximum(target - (ends - masses)[rank], 0).astype(own.dtype)
+            values, columns = running.first_above(np.minimum(inside, np.nextafter(own, 0)))
+            found = np.where(mine, [values, columns + start], 0)
         del running  # before the next round makes its own
         active = active[again]
         drawn[:, active] = _share(found, group).sum(0)[:, again]
@@ -89,34 +91,60 @@ def draw(
     return drawn[1]
 
 
-def _running_mass(
-    scores: Tensor, top: Tensor, start: int, active: np.ndarray, drawn: np.ndarray
-) -> Tensor:
+class _DeviceMass:
     """Along each active row, the running sum of exp(s - top) over entries before the drawn one."""
-    dtype = dtype_name(scores)
-    if len(active) < scores.shape[0]:
-        rows = paddle.to_tensor(active)
-        scores, top = paddle.gather(scores, rows), paddle.gather(top, rows)
-    before = None
-    if np.isfinite(drawn[1]).any():
-        score, token = paddle.to_tensor(drawn[:, active, None].astype(dtype))
-        ids = paddle.arange(start, start + scores.shape[1]).astype(dtype)
-        before = (scores > score) | ((scores >= score) & (ids < token))
-    mass = (scores - top.unsqueeze(1)).exp_()
-    del scores  # each array goes as soon as the next is made, to stay in the chunk's budget
-    if before is not None:
-        mass.multiply_(before.astype(dtype))
-    # In float32, a running sum near 1 no longer grows by the tail's entries.
-    mass = cast(mass, "float64" if device_type(mass) in ("cpu", "gpu") else dtype)
-    return mass.cumsum(1)
+
+    def __init__(
+        self, scores: Tensor, top: Tensor, start: int, active: np.ndarray, drawn: np.ndarray
+    ) -> None:
+        self.scores, self.active, dtype = scores, active, dtype_name(scores)
+        if len(active) < scores.shape[0]:
+            rows = paddle.to_tensor(active)
+            scores, top = paddle.gather(scores, rows), paddle.gather(top, rows)
+        before = None
+        if np.isfinite(drawn[1]).any():
+            score, token = paddle.to_tensor(drawn[:, active, None].astype(dtype))
+            ids = paddle.arange(start, start + scores.shape[1]).astype(dtype)
+            before = (scores > score) | ((scores >= score) & (ids < token))
+        mass = (scores - top.unsqueeze(1)).exp_()
+        del scores  # each array goes as soon as the next is made, to stay in the chunk's budget
+        if before is not None:
+            mass.multiply_(before.astype(dtype))
+        # In float32, a running sum near 1 no longer grows by the tail's entries.
+        mass = cast(mass, "float64" if device_type(mass) in ("cpu", "gpu") else dtype)
+        self.running = mass.cumsum(1)
+        self.totals = self.running[:, -1].numpy()
+
+    def first_above(self, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The score and the column at which each row's running sum first exceeds its target."""
+        found = paddle.searchsorted(self.running, paddle.to_tensor(target[:, None]), right=True)
+        columns = np.minimum(found.numpy()[:, 0], self.running.shape[1] - 1)
+        places = paddle.to_tensor(np.stack([self.active, columns], 1))
+        return paddle.gather_nd(self.scores, places).numpy(), columns
 
 
-def _first_above(running: Tensor, target: np.ndarray) -> np.ndarray:
-    """The column at which each row's running sum first exceeds its target."""
-    total = running[:, -1].numpy()
-    target = np.minimum(target.astype(total.dtype), np.nextafter(total, 0))
-    columns = paddle.searchsorted(running, paddle.to_tensor(target[:, None]), right=True)
-    return np.minimum(columns.numpy()[:, 0], running.shape[1] - 1)
+class _HostMass:
+    """The same in NumPy, which on a CPU is several times faster, and holds half as much."""
+
+    def __init__(
+        self, scores: np.ndarray, top: Tensor, start: int, active: np.ndarray, drawn: np.ndarray
+    ) -> None:
+        self.scores, self.active, mass = scores, active, scores[active]
+        if np.isfinite(drawn[1]).any():
+            score, token = drawn[:, active, None]
+            score, later = score.astype(mass.dtype), np.arange(mass.shape[1]) >= token - start
+            before = (mass > score) | ((mass == score) & ~later)
+        else:
+            before = True
+        mass -= top.numpy()[active, None]
+        np.exp(mass, out=mass)
+        mass *= before
+        self.running = mass.astype(np.float64)
+        self.totals = self.running.cumsum(1, out=self.running)[:, -1]
+
+    def first_above(self, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        columns = (self.running > target[:, None]).argmax(1)
+        return self.scores[self.active, columns], columns
 
 
 def _share(values: np.ndarray, group: Group | None) -> np.ndarray:

@@ -28,7 +28,7 @@ class CpuProjection:
     def __init__(self, kernel: Kernel, weight: np.ndarray, transpose_y: bool, width: int) -> None:
         self.kernel, self.transpose_y, self.width = kernel, transpose_y, width
         self.weight = matrix(self.entries(weight))
-        self.hidden = weight.shape[transpose_y]
+        self.hidden = weight.shape[1 if transpose_y else 0]
         self.buffer = aligned(0)
 
     def entries(self, weight: np.ndarray) -> np.ndarray:
