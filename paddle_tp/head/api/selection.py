@@ -124,26 +124,36 @@ class _DeviceMass:
 
 
 class _HostMass:
-    """The same in NumPy, which on a CPU is several times faster, and holds half as much."""
+    """The same in NumPy, which is faster on a CPU. The sum runs over blocks, then within one."""
+
+    BLOCK = 256
 
     def __init__(
         self, scores: np.ndarray, top: Tensor, start: int, active: np.ndarray, drawn: np.ndarray
     ) -> None:
         self.scores, self.active, mass = scores, active, scores[active]
+        before = None
         if np.isfinite(drawn[1]).any():
-            score, token = drawn[:, active, None]
-            score, later = score.astype(mass.dtype), np.arange(mass.shape[1]) >= token - start
-            before = (mass > score) | ((mass == score) & ~later)
-        else:
-            before = True
+            score, token = drawn[:, active, None].astype(mass.dtype)
+            earlier = np.arange(start, start + mass.shape[1], dtype=mass.dtype) < token
+            before = (mass > score) | ((mass == score) & earlier)
         mass -= top.numpy()[active, None]
-        np.exp(mass, out=mass)
-        mass *= before
-        self.running = mass.astype(np.float64)
-        self.totals = self.running.cumsum(1, out=self.running)[:, -1]
+        self.mass = np.exp(mass, out=mass)
+        if before is not None:
+            mass *= before
+        self.blocks = np.add.reduceat(mass, np.arange(0, mass.shape[1], self.BLOCK), 1)
+        self.ends = self.blocks.cumsum(1, np.float64)
+        self.totals = self.ends[:, -1]
 
     def first_above(self, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        columns = (self.running > target[:, None]).argmax(1)
+        rows, last = np.arange(len(target)), self.mass.shape[1] - 1
+        block = (self.ends > target[:, None]).argmax(1)
+        places = block[:, None] * self.BLOCK + np.arange(self.BLOCK)
+        mass = self.mass[rows[:, None], np.minimum(places, last)] * (places <= last)
+        running = mass.cumsum(1, np.float64)
+        rest = target - self.ends[rows, block] + self.blocks[rows, block]
+        rest = np.clip(rest, 0, np.nextafter(running[:, -1], 0))
+        columns = places[rows, (running > rest[:, None]).argmax(1)]
         return self.scores[self.active, columns], columns
 
 

@@ -99,6 +99,8 @@ class Kernel:
 
     def run(self, which: Pass, parts: int, fields: Fields) -> None:
         """Runs a pass on `parts` threads. `fields` keeps the arrays alive meanwhile."""
+        if min(fields["tokens"], fields["width"], parts) < 1:
+            raise ValueError("The CPU kernel needs at least one token, entry and thread.")
         task = _filled(_CTask(parts=parts), fields)
         if self.library.run_pass(self.level, which, ctypes.byref(task)):
             raise MemoryError("The CPU kernel could not allocate a thread's scratch memory.")
