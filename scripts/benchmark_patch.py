@@ -1,7 +1,7 @@
 """One forward and backward pass in PaddleNLP on a CPU, without and with the patch.
 
 The model is SmolLM2, or with `--model bert` an untrained BERT-base with labels on 15% of its
-tokens. Prints a Markdown table. Needs the `nlp` extra and 8 GB. Each side runs in a fresh process.
+tokens. Prints a Markdown table. Needs the `nlp` extra and 5 GB. Each side runs in a fresh process.
 """
 
 import argparse
@@ -100,7 +100,7 @@ def best_of(settings: dict[str, Any]) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=SMOLLM2, help="a folder, a Hugging Face name, or bert")
-    parser.add_argument("--batch", type=positive, default=8)
+    parser.add_argument("--batch", type=positive, default=4)
     parser.add_argument("--length", type=positive, default=256)
     parser.add_argument("--repeats", type=positive, default=1)
     parser.add_argument("--threads", type=positive, default=os.cpu_count())
@@ -112,9 +112,10 @@ def main() -> None:
     except CommandError as error:
         sys.exit(str(error))
     tokens, saved = options.batch * options.length, stock["peak"] - patched["peak"]
+    runs = "one run" if options.repeats == 1 else f"best of {options.repeats} runs"
     print(
         f"{options.model}, float32, {options.batch} sequences of {options.length} tokens, "
-        f"{options.threads} threads, best of {options.repeats}. "
+        f"{options.threads} threads, {runs}. "
         f"One logits array is {stock['logits']:.0f} MiB.\n\n"
         "| | Loss | Head and loss, s | Whole step, s | Tokens a second | Peak MiB |\n"
         "|---|---|---|---|---|---|"
