@@ -1,7 +1,7 @@
 """The gradient norm of a whole model, wherever its parts are."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import paddle
 from paddle import Tensor
@@ -15,11 +15,12 @@ from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.groups import check_group, tensor_parallel_group, world_group
 from paddle_tp.comm.placement import Placement, placement_of
 from paddle_tp.state.gradients import (
-    average_replicas,
     entries_of,
     gradient_of,
+    mean_over,
     norm_of,
     replica_groups,
+    replicas_differ,
     scale_,
 )
 
@@ -30,15 +31,17 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float | Non
 
     The norm is the dense model's on every layout: shards add up over their layers' groups and over
     the pipeline's stages, and copies count once. Gradients that still differ over fleet's data or
-    sharding group are averaged first, in place. It takes `main_grad`, half precision and sparse
-    embeddings' gradients, and no square overflows.
+    sharding group are averaged first. It takes `main_grad`, half precision and sparse embeddings'
+    gradients, and no square overflows.
 
     It costs one small all-gather for each of the tensor and pipeline groups. The host waits for
     the device only where there is a data or sharding group.
 
     Args:
         parameters: all of this rank's. Those with `need_clip=False` are left out.
-        max_norm: the largest norm to allow, or None only to measure.
+        max_norm: the largest norm to allow, or None to measure and leave the gradients as they
+            are. Under data parallelism alone, None measures this rank's gradients, which
+            `DataParallel` has averaged, so one rank may call it by itself.
 
     Returns:
         The norm before clipping: a float32 scalar, or float64 if a gradient is.
@@ -53,16 +56,20 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float | Non
         raise TypeError(f"parameters must hold Tensors, got a {strangers[0]}.")
     clipped = [p for p in {id(p): p for p in given}.values() if getattr(p, "need_clip", True)]
     cut_over = {group.id: group for p in clipped for group in _groups(p)}.values()
-    shared_out = {}
+    shared_out, differing = {}, []
     for axis, group in replica_groups().items():
+        # There fleet's optimizer does not average, and a loop may log the norm on one rank.
+        data_alone = axis == "data" and group.nranks == paddle.distributed.get_world_size()
         if any(_meet(group, other) for other in cut_over):
             shared_out[axis] = group  # its ranks hold different shards, not replicas
-        else:
-            average_replicas(clipped, axis, group)
-    norm = _dense_norm(clipped)
+        elif not (data_alone and max_norm is None) and replicas_differ(clipped, axis, group):
+            differing.append(group)
+    found = {id(p): gradient_of(p) for p in clipped}
+    norms = {key: _local_norm(x, differing, max_norm is not None) for key, x in found.items()}
+    norm = _dense_norm(clipped, norms)
     for axis, group in shared_out.items():
         _check_equal(norm, axis, group)
-    gradients = [x for x in map(gradient_of, clipped) if x is not None]
+    gradients = [x for x in found.values() if x is not None]
     if max_norm is not None:
         limit = paddle.full([], max_norm, "float64")
         factor = paddle.where(norm <= limit, paddle.ones_like(norm), limit / norm)
@@ -71,7 +78,7 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float | Non
     return norm if any(dtype_name(x) == "float64" for x in gradients) else cast(norm, "float32")
 
 
-def _dense_norm(parameters: Sequence[Tensor]) -> Tensor:
+def _dense_norm(parameters: Sequence[Tensor], local: Mapping[int, Tensor]) -> Tensor:
     """Norms, not their squares, travel between ranks, so that float64 cannot overflow either."""
     tensor, hybrid = tensor_parallel_group(), hybrid_group()
     stages = hybrid and check_group(hybrid.get_pipe_parallel_group())
@@ -87,9 +94,9 @@ def _dense_norm(parameters: Sequence[Tensor]) -> Tensor:
         elif groups and math.prod(group.nranks for group in groups) < len(near):
             repeated.append(p)
         elif (groups or _is_fleets_shard(p, tensor) or first) and _counts(p):
-            own.append(_local_norm(p))
+            own.append(local[id(p)])
     for alike in far.values():
-        norm = _combined([_local_norm(p) for p in alike if _counts(p, stages is not None)])
+        norm = _combined([local[id(p)] for p in alike if _counts(p, stages is not None)])
         for group in _groups(alike[0]):
             if stages and _meet(group, stages):
                 raise ValueError(f"{alike[0].name} is divided over ranks of several stages.")
@@ -97,20 +104,22 @@ def _dense_norm(parameters: Sequence[Tensor]) -> Tensor:
         own += [norm] if first else []
     norm = _combined(own)
     if tensor and repeated:
-        norm = _over_with_copies(norm, repeated, tensor)
+        norm = _over_with_copies(norm, repeated, local, tensor)
     elif tensor:
         norm = _over(norm, tensor)
     return _over(norm, stages) if stages else norm
 
 
-def _over_with_copies(norm: Tensor, repeated: Sequence[Tensor], tensor: Group) -> Tensor:
+def _over_with_copies(
+    norm: Tensor, repeated: Sequence[Tensor], local: Mapping[int, Tensor], tensor: Group
+) -> Tensor:
     """`_over`, together with parameters of which several ranks of the group hold each shard.
 
     `is_firstly_shared` may leave one copy of each shard, all of them, or, on a later pipeline
     stage, none. So the ranks also tell whether they count, and the squares are divided by that.
     """
     counts = [_counts(p) for p in repeated]
-    norms = [_local_norm(p) if _counts(p) else _scalar(0) for p in repeated]
+    norms = [local[id(p)] if _counts(p) else _scalar(0) for p in repeated]
     row = paddle.stack([norm, *norms, *map(_scalar, counts)])
     table, size = transport.start_stack(row, tensor).wait(), len(repeated)
     shards = paddle.stack([_scalar(_distinct_shards(placement_of(p))) for p in repeated])
@@ -161,9 +170,19 @@ def _meet(group: Group, other: Group) -> bool:
     return len(set(group.ranks) & set(other.ranks)) > 1
 
 
-def _local_norm(parameter: Tensor) -> Tensor:
-    gradient = gradient_of(parameter)
-    return _scalar(0) if gradient is None else norm_of(entries_of(gradient))
+def _local_norm(gradient: Tensor | None, replicas: Sequence[Group], store_mean: bool) -> Tensor:
+    """That of the replicas' mean. Fleet's optimizer averages inside `step`, too late for a norm.
+
+    If the mean is stored, fleet then finds equal gradients, and its average changes nothing.
+    """
+    if gradient is None:
+        return _scalar(0)
+    entries = entries_of(gradient)
+    if replicas and not gradient.is_selected_rows():  # sparse ones are equal, or were refused
+        entries = mean_over(entries, replicas)
+        if store_mean:
+            gradient.copy_(cast(entries, dtype_name(gradient)), False)
+    return norm_of(entries)
 
 
 def _combined(norms: Sequence[Tensor]) -> Tensor:

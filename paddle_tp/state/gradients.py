@@ -10,7 +10,7 @@ from paddle import Tensor
 from paddle_tp._paddle.groups import Group, hybrid_group
 from paddle_tp._paddle.modes import dtype_name, has_data
 from paddle_tp._paddle.optimizers import merged_rows, sharding_reduces_in_backward, stored_rows
-from paddle_tp._paddle.tensors import FLOATS, cast
+from paddle_tp._paddle.tensors import FLOATS, cast, is_nonzero
 from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import Agreement, checksum, share_objects
 from paddle_tp.comm.groups import check_group, world_group
@@ -19,20 +19,20 @@ from paddle_tp.ops.matmul import widen
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
-    """`main_grad` or `grad`, whichever holds it. None if there is none, or it has no entries."""
+    """`main_grad`, or else `grad`. None if there is none, or it has no entries."""
     found = [x for x in (getattr(parameter, "main_grad", None), parameter.grad) if x is not None]
     found = [x for x in found if has_data(x) and 0 not in x.shape]
-    if len(found) > 1:
-        raise ValueError(
-            f"{parameter.name} has both a main_grad and a grad, and an optimizer would use only "
-            "one. Wrap the model in fleet's MixPrecisionLayer, which collects both in main_grad."
-        )
     for x in found:
         if x.is_dist() or x.is_sparse() or dtype_name(x) not in FLOATS:
             raise ValueError(
                 f"The gradient of {parameter.name} is auto-parallel, COO, CSR or complex. Only "
                 "real dense gradients and those of sparse embeddings can be clipped."
             )
+    if len(found) > 1 and not _adds_nothing(*found):
+        raise ValueError(
+            f"{parameter.name} has both a main_grad and a grad, and an optimizer would use only "
+            "one. Wrap the model in fleet's MixPrecisionLayer, which collects both in main_grad."
+        )
     return found[0] if found else None
 
 
@@ -71,16 +71,12 @@ def replica_groups() -> dict[str, Group]:
     return {axis: group for axis, group in groups.items() if check_group(group)}
 
 
-def average_replicas(parameters: Sequence[Tensor], axis: str, group: Group) -> None:
-    """Average the gradients over `group`, unless its ranks hold the same ones already.
-
-    Fleet's optimizer averages only inside `step`, which is too late for a norm. It then finds
-    equal gradients, and its average leaves them as they are.
-    """
+def replicas_differ(parameters: Sequence[Tensor], axis: str, group: Group) -> bool:
+    """Whether the gradients still differ within any group of this axis. The same on all ranks."""
     with Agreement(world_group(), f"clip_grad_norm_: {axis}"):
         gradients = [gradient_of(p) for p in parameters]
         present = [x for x in gradients if x is not None]
-        own = [x is not None for x in gradients]
+        own = [None if x is None else list(x.shape) for x in gradients]
         fingerprint = _fingerprint(present)
         if axis == "sharding" and sharding_reduces_in_backward():
             raise ValueError(
@@ -94,7 +90,8 @@ def average_replicas(parameters: Sequence[Tensor], axis: str, group: Group) -> N
             )
     lists, fingerprints = zip(*share_objects([own, fingerprint], group), strict=True)
     differ = len(set(fingerprints)) > 1
-    with Agreement(world_group(), f"clip_grad_norm_: {axis}, compared"):
+    with Agreement(world_group(), f"clip_grad_norm_: {axis}, compared") as agreement:
+        agreement.tell(int(differ))
         if any(other != own for other in lists):
             raise ValueError(
                 f"The ranks of fleet's {axis} group have gradients for different parameters, as "
@@ -106,19 +103,33 @@ def average_replicas(parameters: Sequence[Tensor], axis: str, group: Group) -> N
                 f"The gradients differ over fleet's {axis} group. Those of sparse embeddings, and "
                 "all in a sep group, must be reduced before they are clipped."
             )
-    for x in present if differ else ():
-        mean = transport.start_all_reduce(widen(x) / group.nranks, group, overwrite=True).wait()
-        x.copy_(cast(mean, dtype_name(x)), False)
+    return any(told for (told,) in agreement.told)
+
+
+def mean_over(x: Tensor, groups: Sequence[Group]) -> Tensor:
+    for group in groups:
+        x = transport.start_all_reduce(x / group.nranks, group, overwrite=True).wait()
+    return x
+
+
+def _adds_nothing(main: Tensor, plain: Tensor) -> bool:
+    """Whether `plain` is what a loop leaves behind that moves or copies it into `main` itself."""
+    main, plain = entries_of(main), entries_of(plain)
+    if not is_nonzero(plain).any():
+        return True
+    return np.array_equal(main.numpy(), plain.numpy(), equal_nan=True)
 
 
 def _fingerprint(gradients: Sequence[Tensor]) -> int:
     """Equal for equal gradients. A sum weighted by position tells x from -x, as no norm can."""
     sums = [paddle.zeros([], "float64")]
-    for x in map(entries_of, gradients):
+    for gradient in gradients:
+        # Not the merged rows, which a GPU adds up in no fixed order.
+        x = widen(stored_rows(gradient) if gradient.is_selected_rows() else gradient)
         rows = _as_rows(x)
         line = (rows * _weights(rows.shape[1], x)).sum(1)
         sums.append(cast((line * _weights(rows.shape[0], x)).sum(), "float64"))
-    ids = [sorted(set(x.rows())) for x in gradients if x.is_selected_rows()]
+    ids = [x.rows() for x in gradients if x.is_selected_rows()]
     return checksum(paddle.stack(sums).numpy().tobytes() + repr(ids).encode())
 
 

@@ -93,9 +93,17 @@ def test_what_has_no_one_norm_is_refused():
     layer, _ = layer_with(WHOLE)
     with pytest.raises(TypeError, match="must hold Tensors, got a dict"):
         nn.clip_grad_norm_([{"params": layer.parameters()}], 1.0)
-    layer.weight.main_grad = tensor(WHOLE)
+    layer.weight.main_grad = tensor(2 * WHOLE)
     with pytest.raises(ValueError, match="both a main_grad and a grad"):
         nn.clip_grad_norm_(layer.parameters(), 1.0)
+
+
+@pytest.mark.parametrize("left", [0, 1], ids=["moved", "copied"])
+def test_a_loop_may_fill_main_grad_itself(left):
+    layer, _ = layer_with(left * WHOLE)
+    layer.weight.main_grad = tensor(WHOLE)
+    assert_close(nn.clip_grad_norm_(layer.parameters(), 1.0), np.linalg.norm(WHOLE))
+    assert_close(layer.weight.main_grad, WHOLE / np.linalg.norm(WHOLE))
 
 
 @pytest.mark.on("sharding2", "data2", "sharding2-tensor2")
@@ -119,11 +127,26 @@ def test_a_step_of_fleets_optimizer_takes_the_clipped_mean_gradient(split):
 
 
 @pytest.mark.on("sharding2")
-def test_replicas_with_equal_norms_are_still_averaged():
-    for other in (-WHOLE, WHOLE[::-1], WHOLE[:, ::-1]):
-        layer, _ = layer_with([WHOLE, other][dist.get_rank()])
+def test_measuring_gives_the_norm_of_the_mean_and_changes_no_gradient():
+    for other in (-WHOLE, WHOLE[::-1], WHOLE[:, ::-1]):  # the replicas' own norms are equal
+        layer, own = layer_with([WHOLE, other][dist.get_rank()])
         norm = nn.clip_grad_norm_(layer.parameters(), None)
         assert_close(norm, np.linalg.norm(WHOLE + other) / 2)
+        assert_close(layer.weight.grad, own.astype("float32"), 0)
+
+
+@pytest.mark.on("data2")
+def test_data_parallel_accumulates_and_one_rank_may_measure_alone():
+    layer = paddle.nn.Linear(4, 1, bias_attr=False)
+    model, rank = paddle.DataParallel(layer), dist.get_rank()
+    with model.no_sync():
+        model(tensor(WHOLE[rank : rank + 1])).sum().backward()
+    model(tensor(WHOLE[2:])).sum().backward()
+    mean = WHOLE[:2].mean(0) + WHOLE[2]
+    if rank == 0:
+        assert_close(nn.clip_grad_norm_(model.parameters(), None), np.linalg.norm(mean))
+    assert_close(nn.clip_grad_norm_(model.parameters(), 0.1), np.linalg.norm(mean))
+    assert_close(layer.weight.grad, mean[:, None] * 0.1 / np.linalg.norm(mean))
 
 
 @pytest.mark.on("sharding2")
@@ -135,6 +158,8 @@ def test_replicas_that_cannot_be_averaged_are_refused_on_all_ranks():
     layer = layer_with(WHOLE)[0] if dist.get_rank() else nn.ColumnParallelLinear(3, 4)
     with pytest.raises(ValueError, match="gradients for different parameters"):
         nn.clip_grad_norm_(layer.weight, 1.0)
+    with pytest.raises(ValueError, match="gradients for different parameters"):
+        nn.clip_grad_norm_(layer_with(WHOLE[dist.get_rank() :])[0].weight, 1.0)
     table = paddle.nn.Embedding(5, 2, sparse=True)
     table(paddle.to_tensor([dist.get_rank()])).sum().backward()
     with pytest.raises(ValueError, match="sparse embeddings"):
