@@ -1,6 +1,7 @@
 """The metadata of Paddle's distributed checkpoints, generator states, and fleet's wrappers."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,17 +59,21 @@ def write_metadata(
 
 
 def read_metadata(path: Path) -> dict[str, list[StoredBlock]]:
-    """By file name, the blocks that the file holds."""
+    """By file name, the blocks that the file holds. Of those with one offset, only the largest.
+
+    Format 1 has several where a shard is empty, or a slot was wrongly stored as a whole tensor.
+    """
     whole = paddle.load(str(path))
     shapes = {
         (name, tuple(part.global_offset)): tuple(part.local_shape)
         for name, parts in whole.state_dict_metadata.items()
-        for part in parts
+        for part in sorted(parts, key=lambda part: math.prod(part.local_shape))
     }
     files: dict[str, list[StoredBlock]] = {}
     for index, file in whole.storage_metadata.items():
         key = index.tensor_key, tuple(index.global_offset)
-        files.setdefault(file, []).append(StoredBlock(*key, shapes[key]))
+        if getattr(index, "local_shape", None) in (None, shapes[key]):
+            files.setdefault(file, []).append(StoredBlock(*key, shapes[key]))
     return files
 
 

@@ -19,7 +19,7 @@ def blocks_of(entry: Entry) -> list[Block]:
         return blocks
     return [
         Block(common[1], moved(common[0], block.offset, block.dense_offset), common[0])
-        for box in _boxes(entry.placement.shape, *_flat_span(entry))
+        for box in _boxes(entry.placement.shape, *flat_span(entry))
         for block in blocks
         if (common := overlap(box, (block.offset, block.shape)))
     ]
@@ -30,7 +30,7 @@ def to_shard(entry: Entry) -> np.ndarray:
     values = entry.tensor.numpy()
     if entry.flat_offset is None:
         return values
-    (start, stop), shard = _flat_span(entry), np.empty(entry.placement.shape, values.dtype)
+    (start, stop), shard = flat_span(entry), np.empty(entry.placement.shape, values.dtype)
     shard.reshape(-1)[start:stop] = values[: stop - start]
     return shard
 
@@ -39,7 +39,7 @@ def from_shard(entry: Entry, shard: np.ndarray) -> np.ndarray:
     """The reverse of `to_shard`."""
     if entry.flat_offset is None:
         return shard
-    values = shard.reshape(-1)[slice(*_flat_span(entry))]
+    values = shard.reshape(-1)[slice(*flat_span(entry))]
     return np.pad(values, (0, entry.tensor.shape[0] - values.size))
 
 
@@ -58,8 +58,8 @@ def region(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(at, at + size) for at, size in zip(offset, shape, strict=True))
 
 
-def _flat_span(entry: Entry) -> tuple[int, int]:
-    """Without the padding."""
+def flat_span(entry: Entry) -> tuple[int, int]:
+    """The slice's start and stop in the flattened shard, without the padding."""
     size, start = math.prod(entry.placement.shape), entry.flat_offset or 0
     return min(start, size), min(start + entry.tensor.shape[0], size)
 

@@ -18,6 +18,7 @@ import paddle.distributed as dist
 from paddle_tp._paddle.checkpoints import require_distributed_checkpoints, write_metadata
 from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.groups import world_group
+from paddle_tp.comm.placement import Placement
 from paddle_tp.state import shards
 from paddle_tp.state.entries import (
     Entry,
@@ -40,6 +41,7 @@ from paddle_tp.state.folder import (
 from paddle_tp.state.generators import job_layout, random_states, set_random_states
 from paddle_tp.state.optimizer import (
     PREFIX,
+    is_power,
     optimizer_entries,
     scheduler_of,
     scheduler_state,
@@ -95,7 +97,9 @@ def save_checkpoint(
             draft = folder / names[0]
             with Agreement(world, "save_checkpoint: write"):
                 index["tensors"] = shards.dense_tensors(listings)
-                sealed = _write(draft, entries, shards.plan_files(listings), index, states)
+                files = shards.plan_files(listings)
+                shards.check_whole(files, index["tensors"])
+                sealed = _write(draft, entries, files, index, states)
             sealed = {k: v for own in share_objects(sealed, world) for k, v in own.items()}
             if dist.get_rank() == 0:
                 commit(draft, index, sealed)
@@ -136,7 +140,7 @@ def load_checkpoint(
                     )
                 undo.callback(set_scheduler_state, scheduler, scheduler_state(scheduler))
                 set_scheduler_state(scheduler, stored.index["scheduler"])
-            assign(stored.matches, lambda name: host_copy(stored.shards.pop(name)), undo)
+            assign(stored.matches, lambda name: host_copy(*stored.shards.pop(name)), undo)
             if stored.random_states is not None:
                 undo.callback(set_random_states, model, random_states(model))
                 set_random_states(model, stored.random_states)
@@ -150,7 +154,7 @@ class _Stored:
 
     index: dict[str, Any]
     matches: list[tuple[Entry, list[str]]]
-    shards: dict[str, np.ndarray]
+    shards: dict[str, tuple[np.ndarray, str]]  # with the stored dtype
     random_states: dict[str, Any] | None
 
 
@@ -204,11 +208,19 @@ def _read(folder: Path, entries: Mapping[str, Entry], known: set[str]) -> _Store
         names = stored_names([name for name in tensors if not name.startswith(PREFIX)], known)
         slots = stored_names([name for name in tensors if name.startswith(PREFIX)], known, PREFIX)
         names |= {name: stored for name, stored in slots.items() if name in known}
-        matches = match(entries, known, {name: tensors[s][0] for name, s in names.items()})
+        shapes = {name: tensors[stored][0] for name, stored in names.items()}
         own = {name: stored for name, stored in names.items() if name in entries}
-        values, verified = shards.read_shards(
-            subfolder, index, {stored: entries[name] for name, stored in own.items()}
-        )
+        wanted = {stored: entries[name] for name, stored in own.items()}
+        # Format 1 holds just one shard of NAdam's and RAdam's powers, of which one entry is read.
+        powers = [name for name in own if index["format"] == 1 and is_power(name)]
+        for name in powers:
+            corner = Placement((1,) * len(shapes[name]), ())
+            wanted[own[name]] = Entry(entries[name].tensor, corner)
+            shapes[name] = entries[name].placement.dense_shape
+        matches = match(entries, known, shapes)
+        values, verified = shards.read_shards(subfolder, index, wanted)
+        for name in powers:
+            values[own[name]] = np.full(entries[name].tensor.shape, values[own[name]].flat[0])
         states = None
         if index["layout"] == job_layout():
             verify(path := subfolder / _random_file(), index)
@@ -220,7 +232,7 @@ def _read(folder: Path, entries: Mapping[str, Entry], known: set[str]) -> _Store
     with Agreement(world, "load_checkpoint: verify"):
         for name in sorted(set(index["files"]) - done)[dist.get_rank() :: dist.get_world_size()]:
             verify(subfolder / name, index)
-    found = {name: values[stored] for name, stored in own.items() if stored in values}
+    found = {name: (values[s], tensors[s][1]) for name, s in own.items() if s in values}
     filled = [(entry, names) for entry, names in matches if names[0] in found]  # not mere padding
     return _Stored(index, filled, found, states)
 

@@ -31,9 +31,9 @@ def local_entries(model: paddle.nn.Layer) -> dict[str, Entry]:
     """This rank's parameters and buffers, under the names that they have on every layout."""
     if not isinstance(model, paddle.nn.Layer):
         raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}.")
-    model = unwrap_model(model)
+    given, model = model, unwrap_model(model)
     parts = model.named_parts() if hasattr(model, "named_parts") else {"": model}
-    if isinstance(model, PipelineLayer) and "" in parts and model.get_num_virtual_stages() > 1:
+    if isinstance(given, PipelineLayer) and "" in parts and given.get_num_virtual_stages() > 1:
         raise ValueError(
             "An interleaved PipelineLayer names its parameters by layout. Build it as a "
             "paddle_tp.pipeline.PipelineLM, whose names do not change."
@@ -69,14 +69,14 @@ def all_names(entries: Mapping[str, Entry], group: Group | None) -> set[str]:
 
 
 def stored_names(stored: Collection[str], known: set[str], prefix: str = "") -> dict[str, str]:
-    """The stored names after `prefix`, by the model's: they may be those of fleet's wrapper."""
-    wrapped = prefix + WRAPPER_PREFIX
-    return {
-        prefix + name[len(wrapped) :]
-        if name.startswith(wrapped) and name not in known
-        else name: name
-        for name in stored
-    }
+    """The stored names after `prefix`, by the model's: they may be those of fleet's wrappers."""
+    wrapped, names = prefix + WRAPPER_PREFIX, {}
+    for name in stored:
+        own = name
+        while own.startswith(wrapped) and own not in known:
+            own = prefix + own[len(wrapped) :]
+        names[own] = name
+    return names
 
 
 def match(
@@ -125,8 +125,13 @@ def assign(
         entry.tensor.set_value(value)
 
 
-def host_copy(x: Tensor | np.ndarray) -> Tensor:
-    return paddle.to_tensor(x if isinstance(x, np.ndarray) else x.numpy(), place=paddle.CPUPlace())
+def host_copy(x: Tensor | np.ndarray, dtype: str = "") -> Tensor:
+    """NumPy holds float8 as integers, so an array needs the `dtype` of the tensor it came from."""
+    if not isinstance(x, np.ndarray):
+        x, dtype = x.numpy(), dtype_name(x)
+    if dtype.startswith("float8"):
+        return host_copy(x.reshape(-1)).view(dtype).reshape(list(x.shape))
+    return paddle.to_tensor(x, place=paddle.CPUPlace())
 
 
 def _check_plain(name: str, x: Tensor) -> None:

@@ -45,6 +45,11 @@ def optimizer_entries(
     }
 
 
+def is_power(name: str) -> bool:
+    """Whether it names a slot that holds a power of beta, and so one number in every entry."""
+    return name.startswith(PREFIX) and "pow" in name.rpartition("/")[2]
+
+
 def scheduler_of(optimizer: Any) -> LRScheduler | None:
     rate = None if optimizer is None else unwrap_optimizer(optimizer)[2]
     return rate if isinstance(rate, LRScheduler) else None

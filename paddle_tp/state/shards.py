@@ -18,7 +18,15 @@ import paddle
 
 from paddle_tp._paddle.checkpoints import StoredBlock, read_metadata
 from paddle_tp._paddle.modes import dtype_name
-from paddle_tp.state.blocks import blocks_of, from_shard, moved, overlap, region, to_shard
+from paddle_tp.state.blocks import (
+    blocks_of,
+    flat_span,
+    from_shard,
+    moved,
+    overlap,
+    region,
+    to_shard,
+)
 from paddle_tp.state.entries import Entry, host_copy
 from paddle_tp.state.folder import StorageError, naming, seal, verify
 
@@ -40,6 +48,9 @@ def listing(entries: Mapping[str, Entry]) -> dict[str, Any]:
             "dense": [entry.placement.dense_shape, dtype_name(entry.tensor)],
             "item_size": entry.tensor.element_size(),
             "blocks": [[b.dense_offset, b.shape] for b in blocks_of(entry)],
+            "slice": None
+            if entry.flat_offset is None
+            else [repr(entry.placement.ranges), *flat_span(entry)],
         }
         for name, entry in entries.items()
     }
@@ -65,8 +76,11 @@ def plan_files(listings: Sequence[Mapping[str, Any]]) -> dict[str, ShardFile]:
     needs. Paddle's format allows one block of a tensor in a file.
     """
     holders: dict[tuple[StoredBlock, int, int], list[int]] = defaultdict(list)
+    slices = _disjoint_slices(listings)
     for rank, listed in enumerate(listings):
         for name, tensor in listed.items():
+            if tensor["slice"] and (name, *tensor["slice"]) not in slices:
+                continue
             for nth, (offset, shape) in enumerate(tensor["blocks"]):
                 size = math.prod(shape) * tensor["item_size"]
                 holders[StoredBlock(name, tuple(offset), tuple(shape)), nth, size].append(rank)
@@ -82,6 +96,40 @@ def plan_files(listings: Sequence[Mapping[str, Any]]) -> dict[str, ShardFile]:
         file.size += size
         busy[file.writer] += size
     return files
+
+
+def check_whole(files: Mapping[str, ShardFile], tensors: Mapping[str, Any]) -> None:
+    """A checkpoint that would not load must not replace one that does."""
+    stored: Counter[str] = Counter()
+    for block in (block for file in files.values() for block in file.blocks):
+        stored[block.name] += math.prod(block.shape)
+    for name, (shape, _) in tensors.items():
+        if stored[name] != math.prod(shape):
+            raise ValueError(
+                f"The ranks' parts of {name} have {stored[name]} entries, which do not make up its "
+                f"dense shape, {shape}. All replicas must divide it in the same way."
+            )
+
+
+def _disjoint_slices(listings: Sequence[Mapping[str, Any]]) -> set[tuple[str, str, int, int]]:
+    """Slices that cover each flattened shard once, as (name, shard, start, stop).
+
+    With `split_param`, where a parameter is cut depends on the rank's other parameters. So the
+    copies on two pipeline stages, or beside uneven shards, are cut in different places.
+    """
+    stops: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
+    for listed in listings:
+        for name, tensor in listed.items():
+            if tensor["slice"] and tensor["blocks"]:
+                shard, start, stop = tensor["slice"]
+                stops[name, shard].setdefault(start, stop)
+    chosen = set()
+    for (name, shard), stop_of in stops.items():
+        start = 0
+        while start in stop_of:
+            chosen.add((name, shard, start, stop_of[start]))
+            start = stop_of[start]
+    return chosen
 
 
 def write_file(

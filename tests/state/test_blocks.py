@@ -4,10 +4,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import paddle
+import pytest
 
 from paddle_tp.comm.placement import Placement
 from paddle_tp.state.blocks import blocks_of, from_shard, region, to_shard
 from paddle_tp.state.entries import Entry
+from paddle_tp.state.shards import check_whole, dense_tensors, listing, plan_files
 
 
 def test_random_slices_of_packed_shards_cover_exactly_their_entries():
@@ -27,3 +29,25 @@ def test_random_slices_of_packed_shards_cover_exactly_their_entries():
             found += values.ravel().tolist()
         assert sorted(found) == [x for x in padded[start:stop] if x]
         np.testing.assert_array_equal(from_shard(entry, shard), padded[start:stop])
+
+
+def test_copies_that_are_sliced_in_different_places_are_stored_once():
+    """As a tied embedding's moments are on two pipeline stages, under `split_param`."""
+    rng, whole = np.random.default_rng(0), Placement((3, 4), ())
+    for _ in range(50):
+        bounds = [[0, *sorted(rng.integers(15, size=2).tolist()), 14] for _ in range(3)]
+        listings = [
+            listing({"moment": Entry(paddle.zeros([own[i + 1] - own[i]]), whole, own[i])})
+            for i in range(3)
+            for own in bounds
+        ]
+        files, stored = plan_files(listings), np.zeros((3, 4))
+        check_whole(files, dense_tensors(listings))
+        for file in files.values():
+            (block,) = file.blocks
+            assert [block.offset, block.shape] in listings[file.writer]["moment"]["blocks"]
+            stored[region(block.offset, block.shape)] += 1
+        assert (stored == 1).all()
+    listings = [listing({"moment": Entry(paddle.zeros([5]), whole, 0)})]
+    with pytest.raises(ValueError, match="parts of moment have 5 entries"):
+        check_whole(plan_files(listings), dense_tensors(listings))

@@ -171,6 +171,35 @@ def test_a_stored_checkpoint_from_three_ranks_opens(version):
         assert_close(value, np.array(expected[name]), what=name)
 
 
+@pytest.mark.on(1, 2, "sharding2")
+def test_format_1_opens_with_nadams_uneven_powers_and_two_wrappers():
+    """Two ranks saved it after these two steps, inside MixPrecisionLayer and fleet's wrapper."""
+    (model, optimizer), (resumed, its) = (build(optimizer=paddle.optimizer.NAdam) for _ in range(2))
+    shapes = {name: x.shape for name, x in nn.dense_state_dict(model).items()}
+    start = {name: np.cos(np.arange(np.prod(s))).reshape(s) for name, s in shapes.items()}
+    nn.load_dense_state_dict(model, start)
+    for _ in range(3):
+        step(model, optimizer)
+    its = fleet.distributed_optimizer(its) if dist.get_world_size() > 1 else its
+    nn.load_checkpoint(DATA / "checkpoint-format-1-nadam", resumed, its)
+    step(resumed, its)
+    for p, expected in zip(resumed.parameters(), model.parameters(), strict=True):
+        assert_close(p, numbers(expected))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "float64", "complex64", "float8_e4m3fn"])
+def test_a_buffer_of_any_dtype_keeps_its_bytes(folder, dtype):
+    saved, resumed, copied = models = [paddle.nn.Layer() for _ in range(3)]
+    for model, factor in zip(models, (1, 0, 0), strict=True):
+        model.register_buffer("row", (paddle.to_tensor([0, 1.5, 40]) * factor).astype(dtype))
+        model.register_buffer("number", paddle.full([], 3.0 * factor).astype(dtype))
+    nn.save_checkpoint(folder, saved)
+    nn.load_checkpoint(folder, resumed)
+    nn.load_dense_state_dict(copied, state := nn.dense_state_dict(saved))
+    assert snapshot(resumed) == snapshot(copied) == snapshot(saved)
+    assert state["row"].dtype == saved.row.dtype
+
+
 @pytest.mark.on("sharding2", "data2", "sharding2-tensor2")
 @pytest.mark.parametrize("split", [False, pytest.param(True, marks=pytest.mark.on("sharding2"))])
 def test_fleets_wrapped_model_and_optimizer_resume(folder, split):

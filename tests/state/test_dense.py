@@ -5,6 +5,7 @@ import paddle
 import pytest
 from paddle.distributed import fleet
 
+import paddle_tp as tp
 from paddle_tp import nn
 from paddle_tp.comm.placement import Placement, place
 from support.cases import assert_close, numbers
@@ -121,3 +122,17 @@ def test_fleets_own_layers_and_wrappers_convert_too():
     for stored in (state, {f"_layers.{name}": x for name, x in state.items()}):
         nn.load_dense_state_dict(ours := nn.ColumnParallelLinear(4, 6, has_bias=True), stored)
         assert_close(ours.weight, numbers(theirs.weight), 0)
+
+
+@pytest.mark.on(2)
+@pytest.mark.slow
+def test_the_dense_copy_of_a_parallelized_model_exports(tmp_path):
+    model, ids = paddle.nn.Sequential(), paddle.arange(6).reshape([2, 3])
+    model.add_sublayer("embed_tokens", paddle.nn.Embedding(7, 4))
+    model.add_sublayer("dropout", nn.Dropout(sharded=False))
+    model.add_sublayer("lm_head", paddle.nn.Linear(4, 7))
+    model.eval()
+    tp.parallelize(model)
+    spec = paddle.static.InputSpec([2, 3], "int64")
+    paddle.jit.save(nn.to_dense(model), str(tmp_path / "dense"), [spec])
+    assert_close(paddle.jit.load(str(tmp_path / "dense"))(ids), model(ids).numpy())
