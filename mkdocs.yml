@@ -19,7 +19,7 @@ plugins:
             docstring_style: google
             docstring_options:
               warn_unknown_params: false
-            filters: ["!^_"]
+            filters: ["!^_", "!^(extra_repr|takes_token_slices)$"]
             inherited_members: true
             members_order: alphabetical
             merge_init_into_class: true
@@ -53,6 +53,7 @@ nav:
       - checkpoints.md
   - Inside:
       - architecture.md
+      - cpu.md
       - cuda.md
       - benchmarks.md
   - API reference:

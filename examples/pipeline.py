@@ -1,7 +1,9 @@
-"""Trains a small GPT on pipeline stages, each of which may be tensor parallel. CPUs will do.
+"""Trains a small GPT on pipeline stages, each of which may be tensor parallel.
 
-python -m paddle.distributed.launch --nproc_per_node 2 examples/pipeline.py
-python -m paddle.distributed.launch --nproc_per_node 4 examples/pipeline.py --tensor 2
+    python -m paddle.distributed.launch --nproc_per_node 2 examples/pipeline.py
+    python -m paddle.distributed.launch --nproc_per_node 4 examples/pipeline.py --tensor 2
+
+On CPUs, launch it with the settings in docs/distributed.md.
 """
 
 import argparse
