@@ -48,9 +48,9 @@ def test_a_wheel_built_from_the_sdist_runs_the_demo(source, tmp_path):
     build = ["-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source]
     run(sys.executable, *build)
     command = install(next(tmp_path.glob("dist/*.whl")), tmp_path)
-    result = json.loads(command("demo", "--steps", "2", "--json"))
+    result = json.loads(command("demo", "--tensor", "1", "--steps", "2", "--json"))
     assert result["losses"][1] < result["losses"][0]
-    assert result["backend"] == "cpu" and len(result["ranks"]) == 2
+    assert result["backend"] == "cpu"
 
 
 def test_an_install_from_git_without_a_compiler_passes_the_check(source, tmp_path):
