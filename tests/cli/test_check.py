@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 from paddle_tp._tools.launch import CommandError
 from paddle_tp.cli import main
-from paddle_tp.cli.check import command, head, layers, machine, suite
+from paddle_tp.cli.check import command, head, layers, machine, objectives, suite
 from paddle_tp.cli.check.findings import Findings
 from paddle_tp.cli.check.reference import tolerance
 from paddle_tp.cli.check.table import render
@@ -42,7 +43,7 @@ def pretended_driver(gpus):
 
 @pytest.fixture
 def check_here(monkeypatch):
-    """The command in this process, with a small head and without what needs fleet."""
+    """The command in this process, on a small cross entropy alone, unless a test asks for more."""
 
     def launch(job, settings, ranks, on_event, timeout):
         try:
@@ -53,7 +54,16 @@ def check_here(monkeypatch):
     monkeypatch.setattr(command, "launch", launch)
     monkeypatch.setattr(suite, "_training_checks", lambda folder: [])
     monkeypatch.setattr(head, "TOKENS", 10)
-    return lambda *options: paddle_tp("check", "--tensor", 1, *options)
+
+    def run(*options, also=()):
+        with monkeypatch.context() as patch:
+            if "layers" not in also:
+                patch.setattr(suite, "_layer_checks", list)
+            if "other ops" not in also:
+                patch.setattr(objectives, "log_probs_and_distillation", lambda *_: {"none": 0.0})
+            return paddle_tp("check", "--tensor", 1, *options)
+
+    return run
 
 
 @pytest.mark.slow
@@ -80,7 +90,7 @@ def test_every_check_passes_and_the_report_fits_a_screen(shared_folder):
     assert summary["passed"] and lines[-1] == "All checks passed.", "\n".join(lines)
     assert len(lines) <= SCREEN and "MKL_DEBUG_CPU_TYPE" in lines[1]
     ran = {(check["name"], check["dtype"]) for check in summary["checks"]}
-    assert len(ran) == 14 + 16 + 4 and ran >= {
+    assert len(ran) == 21 + 16 + 4 and ran >= {
         ("head, cpu back end, sharded", "bfloat16"),
         ("norms, sequence parallel", "float16"),
         ("training, tied head, sequence", "float32"),
@@ -97,14 +107,46 @@ def test_a_grid_is_checked_where_the_ranks_form_one(grid):
     assert max(checks[f"training, tied head, {grid}"].run().values()) < tolerance("float32")
 
 
+@pytest.mark.on("pipeline2")
+def test_no_stage_starts_a_check_before_all_have_ended_the_last(shared_folder, monkeypatch):
+    """Or a crash on one stage would be blamed on the earlier check that another was still in."""
+    ended, seen = shared_folder / "the-slow-stage-has-ended", []
+
+    def first():
+        if world_group().rank == 0:
+            time.sleep(0.3)
+            ended.touch()
+        return {"none": 0.0}
+
+    def second():
+        seen.append(ended.exists())
+        return {"none": 0.0}
+
+    checks = [suite.Check(run.__name__, "float32", run) for run in (first, second)]
+    monkeypatch.setattr(suite, "_head_checks", lambda obstacles: checks)
+    monkeypatch.setattr(suite, "_layer_checks", list)
+    monkeypatch.setattr(suite, "_training_checks", lambda folder: [])
+    suite.run_checks("", lambda event: None)
+    assert seen == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_tolerances_allow_for_the_rounding_of_the_cuda_kernels(backend, dtype):
+    errors = objectives.log_probs_and_distillation(backend, dtype, None)
+    assert max(errors.values()) < tolerance(dtype) / 2, errors
+
+
 @pytest.mark.parametrize("factor", [1.001, np.nan])
 def test_a_wrong_kernel_fails_its_own_rows(check_here, monkeypatch, factor):
     right = CpuBackend.take
     monkeypatch.setattr(CpuBackend, "take", lambda *args: right(*args) * np.float32(factor))
-    finished = check_here("--json")
+    finished = check_here("--json", also=["other ops"])
     result = json.loads(finished.output, parse_constant=pytest.fail)
     wrong = {check["name"] for check in result["checks"] if check["status"] != "ok"}
-    assert finished.status == 1 and wrong == {"head, cpu back end, whole"}
+    assert finished.status == 1
+    assert wrong == {"head, cpu back end, whole", "head, cpu back end, other ops"}
     assert "MISMATCH" in render(result) and "All checks passed" not in render(result)
 
 
@@ -125,7 +167,7 @@ def test_an_rms_norm_kernel_that_raises_is_named(check_here, monkeypatch, breaks
         return right(layer, x)
 
     monkeypatch.setattr(layers.nn.RMSNorm, "forward", forward)
-    finished = check_here()
+    finished = check_here(also=["layers"])
     assert finished.status == 1 and "FAILED" in finished.output and "not run" in finished.output
     assert f"norms in {dtype} failed: Rank 0 failed: no such kernel" in finished.output
 

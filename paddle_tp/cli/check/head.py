@@ -1,4 +1,4 @@
-"""Checks the fused head against whole float64 logits in NumPy."""
+"""Checks the fused cross entropy against whole float64 logits in NumPy."""
 
 from typing import Any
 

@@ -12,7 +12,7 @@ import paddle_tp as tp
 from paddle_tp._paddle.modes import device_type
 from paddle_tp._paddle.tensors import FLOATS
 from paddle_tp._tools.launch import Report
-from paddle_tp.cli.check import head, layers, training
+from paddle_tp.cli.check import head, layers, objectives, training
 from paddle_tp.cli.check.reference import Errors, tolerance
 from paddle_tp.comm.agreement import share_objects
 from paddle_tp.comm.groups import world_group
@@ -43,6 +43,8 @@ def run_checks(folder: str, report: Report) -> None:
         worst = max(errors, key=errors.__getitem__)
         result = {"quantity": worst, "error": errors[worst], "tolerance": tolerance(check.dtype)}
         report({"name": check.name, "dtype": check.dtype} | result)
+        # No stage runs ahead, so the first check that some rank has not ended is the one to blame.
+        share_objects(None, world_group())
 
 
 def _dtypes() -> list[str]:
@@ -68,11 +70,17 @@ def _obstacles() -> Obstacles:
 
 
 def _head_checks(obstacles: Obstacles) -> Iterator[Check]:
+    ranks = tp.tensor_parallel_group()
+    rows = [
+        ("sharded" if group else "whole", head.cross_entropy, group)
+        for group in dict.fromkeys([None, ranks])
+    ]
+    rows.append(("other ops", objectives.log_probs_and_distillation, ranks))
     for backend, reasons in obstacles.items():
-        for group in dict.fromkeys([None, tp.tensor_parallel_group()]):
-            name = f"head, {backend} back end, {'sharded' if group else 'whole'}"
+        for kind, run, group in rows:
+            name = f"head, {backend} back end, {kind}"
             for dtype in (dtype for dtype, reason in reasons.items() if reason is None):
-                yield Check(name, dtype, partial(head.cross_entropy, backend, dtype, group))
+                yield Check(name, dtype, partial(run, backend, dtype, group))
 
 
 def _layer_checks() -> Iterator[Check]:
