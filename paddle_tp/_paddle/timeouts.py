@@ -1,6 +1,7 @@
 """How long a collective waits for the other ranks."""
 
 import ctypes
+import warnings
 
 from paddle.base import libpaddle
 from paddle.distributed import collective
@@ -35,11 +36,25 @@ def set_group_timeout(seconds: float) -> None:
     collective._get_global_env()._pg_timeout = _milliseconds(seconds)
 
 
-def set_gloo_timeout(group_id: int, seconds: float) -> None:
+def set_gloo_timeout(group_id: int, rank: int, size: int, seconds: float) -> None:
     """Paddle leaves gloo at its default of 30 seconds, and binds no way to change that.
 
-    So this looks up the group's gloo context, and calls `gloo::Context::setTimeout` on it.
+    So this looks up the group's gloo context, and calls `gloo::Context::setTimeout` on it. A build
+    of Paddle with other symbols, or whose context does not show this `rank` and `size`, keeps the
+    default.
     """
+    try:
+        _call_set_timeout(group_id, rank, size, seconds)
+    except (OSError, AttributeError, ValueError) as error:
+        warnings.warn(
+            "paddle_tp cannot set gloo's timeout in this build of Paddle, so CPU ranks wait only "
+            f"30 seconds for each other: {error}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _call_set_timeout(group_id: int, rank: int, size: int, seconds: float) -> None:
     library = ctypes.CDLL(libpaddle.__file__)
     manager = ctypes.byref(
         ctypes.c_char.in_dll(library, f"_ZZN{_MANAGER}11GetInstanceEvE8instance")
@@ -49,9 +64,12 @@ def set_gloo_timeout(group_id: int, seconds: float) -> None:
     text = str(group_id).encode()
     key = ctypes.byref(_String(text, len(text)))
     if not has(manager, key):
-        raise ValueError(f"This rank is in no gloo group with the id {group_id}.")
+        raise ValueError("the group has no context")
+    context = get(manager, key).contents
+    if (context.rank, context.size) != (rank, size) or not context.gloo:
+        raise ValueError("the group's context has an unknown layout")
     setter = library["_ZN4gloo7Context10setTimeoutENSt6chrono8durationIlSt5ratioILl1ELl1000EEEE"]
-    setter(ctypes.c_void_p(get(manager, key).contents.gloo), ctypes.c_long(_milliseconds(seconds)))
+    setter(ctypes.c_void_p(context.gloo), ctypes.c_long(_milliseconds(seconds)))
 
 
 def _milliseconds(seconds: float) -> int:

@@ -48,6 +48,12 @@ def test_ranks_wait_for_a_busy_one_until_the_timeout():
     assert tp.comm.all_reduce(paddle.ones([1]), patient).item() == 2
 
 
+def test_a_build_whose_gloo_timeout_cannot_be_set_only_warns(monkeypatch):
+    monkeypatch.setattr(timeouts, "_MANAGER", "7Renamed")
+    with pytest.warns(RuntimeWarning, match="only 30 seconds.*undefined symbol"):
+        timeouts.set_gloo_timeout(0, 0, 2, 60)
+
+
 @pytest.mark.on(3)
 def test_the_first_ranks_take_the_remainder(group):
     assert tp.shard_range(8, group) == [(0, 3), (3, 6), (6, 8)][group.rank]

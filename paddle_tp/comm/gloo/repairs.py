@@ -21,7 +21,7 @@ from paddle_tp.comm.gloo.mailboxes import BufferedGroup
 def before_fleet_starts(strategy: Any, strict: bool) -> None:
     """Call this once the default group exists. Only the plain mode changes `strategy`."""
     world = default_group()
-    set_gloo_timeout(world.id, group_timeout())
+    set_gloo_timeout(world.id, world.rank, world.nranks, group_timeout())
     wrap_process_group_factory(stores.with_own_store)
     fleet_ops.install()
     wrap_reducer(_on_bare_gloo)

@@ -49,7 +49,7 @@ def _connect(name: str, rank: int, size: int, group_id: int) -> Any:
     for peer in range(size):
         store.get(f"paddle_tp/arrived/{peer}")
     process_group = core.ProcessGroupGloo.create(store, rank, size, group_id)
-    set_gloo_timeout(group_id, group_timeout())
+    set_gloo_timeout(group_id, rank, size, group_timeout())
     return process_group
 
 
