@@ -107,7 +107,7 @@ class Runner:
                 "With comm_overlap, fleet's sharding optimizer reduces the gradients during "
                 "backward, and only once a step: call train_batch."
             )
-        loss = self._accumulate(ids, labels, loss_mask, scaler)
+        loss = self._accumulate("forward_backward", ids, labels, loss_mask, scaler)
         self._average_over_data_ranks()
         return loss
 
@@ -127,7 +127,7 @@ class Runner:
                 "train_batch needs the result of fleet.distributed_optimizer. With a plain "
                 "optimizer, call forward_backward and step it yourself."
             )
-        loss = self._accumulate(ids, labels, loss_mask, scaler)
+        loss = self._accumulate("train_batch", ids, labels, loss_mask, scaler)
         if hybrid_group().get_parallel_mode() == ParallelMode.DATA_PARALLEL:
             self._average_over_data_ranks()  # there fleet's optimizer leaves it to DataParallel
         if scaler is None:
@@ -143,7 +143,7 @@ class Runner:
     @paddle.no_grad()
     def evaluate(self, ids: Tensor, labels: Tensor, loss_mask: Tensor | None = None) -> Evaluation:
         """Forward only, and without logits. The loss is plain: no smoothing, no auxiliary terms."""
-        batches, results = self._micro_batches(ids, labels, loss_mask), []
+        batches, results = self._micro_batches("evaluate", ids, labels, loss_mask), []
         options = self._chosen(_SCORING)
 
         def objective(head: Head, hidden: Tensor, _: Any, labels: Tensor, mask: Any) -> Tensor:
@@ -173,8 +173,10 @@ class Runner:
         shared = _from_last_stages(list(vars(sum(results, Evaluation())).values()))
         return sum((Evaluation(*values) for values in shared), Evaluation())
 
-    def _accumulate(self, ids: Tensor, labels: Tensor, mask: Tensor | None, scaler: Any) -> float:
-        batches, losses = self._micro_batches(ids, labels, mask), []
+    def _accumulate(
+        self, call: str, ids: Tensor, labels: Tensor, mask: Tensor | None, scaler: Any
+    ) -> float:
+        batches, losses = self._micro_batches(call, ids, labels, mask), []
         scale = count_tokens(labels, token_weight=mask, **self._chosen(_COUNTING)).scale
 
         def objective(head: Head, hidden: Tensor, extra: Any, labels: Tensor, mask: Any) -> Tensor:
@@ -206,10 +208,12 @@ class Runner:
                 parameters = self._model.parameters()
                 hybrid_parallel_util.fused_allreduce_gradients_with_group(parameters, group)
 
-    def _micro_batches(self, ids: Tensor, labels: Tensor, mask: Tensor | None) -> list[Any]:
+    def _micro_batches(
+        self, call: str, ids: Tensor, labels: Tensor, mask: Tensor | None
+    ) -> list[Any]:
         """Checked on all ranks first: an error in mid-schedule would leave stages waiting."""
         model = self._model
-        with Agreement(world_group(), "Runner's step", skippable=True):
+        with Agreement(world_group(), f"Runner.{call}", skippable=True):
             check_tensor("ids", ids, ("int64", "int32"))
             targets = self._loss.targets(labels, mask)
             if labels.ndim < 2 or not labels.size or ids.size != labels.size:

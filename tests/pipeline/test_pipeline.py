@@ -68,7 +68,7 @@ def check_fleet_step(model, micro_batches, wrap=lambda optimizer: optimizer, tol
 
 @pytest.mark.on(2, *REPLICATED, "pipeline2", "tensor2-pipeline2", EVERYTHING)
 def test_fleets_clipping_counts_the_tied_weight_once():
-    check_fleet_step(build(), 2)
+    check_fleet_step(build(depth=2), 2)
 
 
 @pytest.mark.on("pipeline4")
@@ -194,6 +194,14 @@ def test_bad_options_fail_on_every_stage_before_a_step():
         pipeline.Runner(model, class_weight=paddle.ones([12])).forward_backward(*mine(IDS, LABELS))
 
 
+@pytest.mark.on(2, "pipeline2")
+def test_ranks_that_call_different_methods_all_raise():
+    runner = pipeline.Runner(build(depth=2))
+    method = runner.evaluate if paddle.distributed.get_rank() else runner.forward_backward
+    with pytest.raises(ValueError, match=r"forward_backward where rank 1 called Runner\.evaluate"):
+        method(*mine(IDS, LABELS))
+
+
 @pytest.mark.on(2, "pipeline4", "plain")
 def test_tensors_travel_from_the_last_stage():
     values = np.arange(6.0).reshape(2, 3)
@@ -207,10 +215,12 @@ def test_tensors_travel_from_the_last_stage():
         assert copied is None
 
 
-@pytest.mark.on(*REPLICATED, "pipeline2", EVERYTHING)
-@pytest.mark.parametrize("main_grad", [False, True])
+@pytest.mark.on(*REPLICATED, "pipeline2")
+@pytest.mark.parametrize(
+    "main_grad", [False, pytest.param(True, marks=pytest.mark.on("pipeline2", EVERYTHING))]
+)
 def test_gradients_add_up_over_calls(main_grad):
-    model = build()
+    model = build(depth=2)
     if main_grad:
         mix_precision_utils.MixPrecisionLayer(model, "bfloat16")
     runner = pipeline.Runner(model, 2)
@@ -225,7 +235,7 @@ def test_gradients_add_up_over_calls(main_grad):
 
 @pytest.mark.on(*REPLICATED, "pipeline2")
 def test_train_batch_steps_on_what_earlier_calls_added():
-    model = build()
+    model = build(depth=2)
     runner, optimizer = pipeline.Runner(model, 2), fleet.distributed_optimizer(sgd(model))
     for _ in range(2):
         leaves, _, logits = dense_forward(model)
