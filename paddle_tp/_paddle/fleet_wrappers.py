@@ -78,6 +78,18 @@ def sends_partially() -> bool:
     )
 
 
+def count_partial_send(keywords: dict[str, Any]) -> int:
+    """For the keywords of an exchange between stages: which of its engine's partial sends this is.
+
+    The first is 1. It is 0 if the tensors go whole, as they always do without batched sends.
+    """
+    if not (sends_partially() and keywords.get("batch_p2p_comm", True)):
+        return 0
+    notes = vars(keywords["send_recv_meta"])
+    notes["paddle_tp_sends"] = notes.get("paddle_tp_sends", 0) + 1
+    return notes["paddle_tp_sends"]
+
+
 def set_partial_sends(enabled: bool) -> None:
     """For all engines: fleet keeps the setting of the one that was built last."""
     p2p_communication._enable_partial_send_recv = enabled

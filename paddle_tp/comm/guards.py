@@ -8,6 +8,7 @@ weights. Token slices and shards break both assumptions. The guards are the same
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
@@ -16,13 +17,18 @@ from paddle.utils import flatten
 from paddle_tp._paddle import fleet_wrappers
 from paddle_tp._paddle.groups import Group, default_group, hybrid_group
 from paddle_tp._paddle.modes import in_static_graph
-from paddle_tp.comm.agreement import Agreement
+from paddle_tp.comm import transport
+from paddle_tp.comm.agreement import Agreement, checksum
 from paddle_tp.comm.groups import check_group, tensor_parallel_group
 from paddle_tp.comm.placement import placement_of
 from paddle_tp.comm.unchecked import is_unchecked
 
 # On fleet's tensor-parallel group: the latest inputs, before and after fleet's broadcast.
 _BROADCAST = "paddle_tp_broadcast_inputs"
+# A pipeline's first sends, which reach every chunk of an interleaved schedule, are compared.
+_COMPARED_SENDS = 64
+_SAMPLE = 1024  # entries of each tensor
+_ROUNDING = 0.02  # the relative difference that kernels which are not deterministic may cause
 _Original = Callable[..., Any]
 
 
@@ -41,19 +47,13 @@ def install(*, on_every_rank: bool = False) -> None:
 
 
 def check_token_slices() -> None:
-    """For an op whose ranks hold different tokens: raise if fleet is set to mix them up.
+    """For an op whose ranks hold different tokens: raise if fleet has overwritten them.
 
     It is free, except that the first call after a broadcast of inputs compares them on the host.
     """
     if in_static_graph() or (group := tensor_parallel_group()) is None:
         return
     install()
-    if fleet_wrappers.sends_partially():
-        raise ValueError(
-            "The tensor-parallel ranks hold different tokens, but fleet's pipeline would splice "
-            "their activations into one. Set strategy.pipeline_configs = "
-            '{"enable_partial_send_recv": False}, or use paddle_tp.pipeline.Runner.'
-        )
     pairs = vars(group).pop(_BROADCAST, None)
     if pairs is None or is_unchecked():
         return
@@ -71,12 +71,38 @@ def _takes_token_slices(model: paddle.nn.Layer) -> bool:
     return any(getattr(layer, "takes_token_slices", False) for layer in layers)
 
 
+def _embeds_whole_ids(model: paddle.nn.Layer) -> bool:
+    """Whether it has an embedding that is split over ranks, to which all must give the same ids."""
+    return any(
+        _shard_groups(parameter)
+        for layer in model.sublayers(include_self=True)
+        if isinstance(layer, paddle.nn.Embedding) or hasattr(layer, "num_embeddings")
+        for parameter in layer.parameters(include_sublayers=False)
+    )
+
+
+def _ids_differ(inputs: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """The ids are `input_ids`, or else the first integer tensor."""
+    given = flatten([keywords.get("input_ids"), inputs, list(keywords.values())])
+    ids = [x for x in given if isinstance(x, Tensor) and x.dtype in (paddle.int64, paddle.int32)]
+    if not ids or is_unchecked() or in_static_graph():
+        return False
+    with Agreement(tensor_parallel_group(), "a model's forward") as agreement:
+        agreement.tell(checksum(ids[0].numpy().tobytes()))
+    return any(told != agreement.told[0] for told in agreement.told)
+
+
 def _broadcast_inputs(broadcast: _Original, wrapper: Any, /, *inputs: Any, **keywords: Any) -> None:
     """Skip it for Layers on token slices. Otherwise keep evidence for `check_token_slices`."""
     if not fleet_wrappers.broadcasts_inputs(wrapper):
         return
     if "takes_token_slices" not in vars(wrapper):
         wrapper.takes_token_slices = _takes_token_slices(wrapper)
+        wrapper.embeds_whole_ids = _embeds_whole_ids(wrapper)
+    if wrapper.embeds_whole_ids and _ids_differ(inputs, keywords):
+        # These are no slices, but whole batches, and the program relies on the broadcast.
+        broadcast(wrapper, *inputs, **keywords)
+        return
     if wrapper.takes_token_slices:
         return
     tensors = [x for x in flatten([inputs, keywords]) if isinstance(x, Tensor) and x.size]
@@ -110,7 +136,32 @@ def _exchange_between_stages(
             return tuple(map(packed, sent))
         return sent if sent is None or sent.is_contiguous() else sent.detach().contiguous()
 
-    return exchange(packed(tensor_send_next), packed(tensor_send_prev), *args, **kwargs)
+    sent = packed(tensor_send_next), packed(tensor_send_prev)
+    tensors = [x for x in flatten(sent) if x is not None]
+    if tensors and 0 < fleet_wrappers.count_partial_send(kwargs) <= _COMPARED_SENDS:
+        for x in tensors:
+            _refuse_splicing(x)
+    return exchange(*sent, *args, **kwargs)
+
+
+def _refuse_splicing(x: Tensor) -> None:
+    """Raise if the tensor-parallel ranks are about to send 1 / P each of different tensors."""
+    group, size = hybrid_group().get_model_parallel_group(), int(x.size)
+    row = np.zeros(1 + _SAMPLE)
+    if size:
+        places = paddle.to_tensor(np.random.default_rng(0).integers(size, size=_SAMPLE))
+        row[0], row[1:] = size, x.detach().astype("float32").flatten().gather(places).numpy()
+    table = transport.start_stack(paddle.to_tensor(row), group).wait().numpy()
+    sizes, samples = table[:, 0], np.nan_to_num(table[:, 1:], nan=0, posinf=0, neginf=0)
+    if (sizes % group.nranks).all():  # fleet sends whole what it cannot divide
+        return
+    if np.ptp(sizes) or np.ptp(samples, axis=0).sum() > _ROUNDING * abs(samples).max(0).sum():
+        raise ValueError(
+            "The tensor-parallel ranks hold different values at the edge of this pipeline stage, "
+            "such as token slices, but fleet would splice them into one tensor. Set "
+            'strategy.pipeline_configs = {"enable_partial_send_recv": False}, or use '
+            "paddle_tp.pipeline.Runner."
+        )
 
 
 def _data_parallel(

@@ -5,6 +5,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication as p2p
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
     GroupShardedOptimizerStage2,
 )
@@ -45,6 +46,59 @@ def test_other_models_still_get_the_first_ranks_input(group):
     model = fleet.distributed_model(layer)
     assert_close(model(tensor(X[group.rank])), X[0] @ dense.weight.numpy())
     model(tensor(X[0]))
+
+
+class Embeds(paddle.nn.Layer):
+    """Whole ids, and a term for each of this rank's tokens."""
+
+    def __init__(self, ours):
+        super().__init__()
+        self.ours = ours
+        kind = tp.nn if ours else fleet.meta_parallel
+        self.table = kind.VocabParallelEmbedding(
+            6, 4, **{"sequence_parallel": True} if ours else {}
+        )
+        self.table.weight.set_value(tensor(X[dist.get_rank()]))
+
+    def forward(self, positions, input_ids):
+        group, x = tp.tensor_parallel_group(), self.table(input_ids)
+        x = x if self.ours else tp.comm.split(x, group)
+        return tp.comm.all_gather(x + positions.astype("float32")[..., None], group)
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_model_that_embeds_whole_ids_may_rely_on_the_broadcast(group, ours):
+    model, table, rank = fleet.distributed_model(Embeds(ours)), X.reshape(6, 4), group.rank
+    ids = np.array([[[4], [1]], [[0], [5]]])
+    y = model(positions=tensor(np.array([[rank]])), input_ids=tensor(ids[rank]))
+    assert_close(y, table[ids[0]])
+    if ours:  # with equal ids, the other inputs are slices
+        y = model(positions=tensor(np.array([[rank]])), input_ids=tensor(ids[0]))
+        assert_close(y, table[ids[0]] + [[[0]], [[1]]])
+
+
+def test_partial_sends_are_refused_only_where_they_would_splice(group, monkeypatch):
+    """With one stage, so that a refusal leaves nobody waiting."""
+    monkeypatch.setattr(p2p, "_hcg", fleet.get_hybrid_communicate_group())
+    monkeypatch.setattr(p2p, "_enable_partial_send_recv", True)
+    for name in ("_batched_p2p_ops", "_p2p_ops"):
+        monkeypatch.setattr(p2p, name, lambda *_: [])
+    meta, rank = p2p.SendRecvMeta(), group.rank
+
+    def send(forward, backward=None, **options):
+        p2p._p2p_helper(forward, backward, False, False, send_recv_meta=meta, **options)
+
+    for sent in (
+        [tensor(X[rank])],
+        [None, tensor(X[rank], "bfloat16")],
+        [(tensor(X[0]), tensor(X[rank] > 0, "bool"))],
+        [paddle.ones([2 + rank])],
+    ):
+        with pytest.raises(ValueError, match="enable_partial_send_recv"):
+            send(*sent)
+    send(tensor(X[0] * (1 + rank / 256)))
+    send(tensor(X[rank, :, 0]))  # an odd size goes whole
+    send(tensor(X[rank]), batch_p2p_comm=False)
 
 
 @pytest.mark.parametrize("op", ["all_gather", "linear", "loss"])

@@ -56,9 +56,8 @@ def sequence_parallel_model(depth=2):
 
 
 @pytest.mark.on("tensor2-pipeline2", "data2-tensor2-pipeline2")
-@pytest.mark.parametrize(
-    "rows", [16, 12, 4]
-)  # with two replicas the slices are equal, uneven, empty
+# With two replicas the slices are equal, uneven and empty.
+@pytest.mark.parametrize("rows", [16, 12, 4])
 def test_token_slices_cross_stages_unmixed(rows):
     assert_dense_loss_and_norm(sequence_parallel_model(), rows=rows)
 
@@ -146,8 +145,10 @@ def test_the_users_own_pipeline_layer_is_right(sliced):
 
 
 @pytest.mark.on("tensor2-pipeline2")
-def test_ops_on_token_slices_refuse_partial_sends(group):
+def test_token_slices_inside_a_stage_may_meet_partial_sends():
+    x, target = np.random.default_rng(0).normal(size=(2, 4, HIDDEN))
+    layers = [paddle.nn.Identity(), Slices(tp.comm.split), Slices(tp.comm.all_gather)]
     with whole_sends():
-        users_engine([paddle.nn.Identity(), Slices(tp.comm.all_gather)], edge=1)
-        with pytest.raises(ValueError, match="enable_partial_send_recv"):
-            tp.comm.all_gather(paddle.ones([1]), group)
+        engine = users_engine(layers, edge=1)
+        loss = engine.eval_batch([tensor(x), tensor(target)], compute_loss=True)
+    assert_close(loss.reshape([]), np.array((x * target).sum()))
