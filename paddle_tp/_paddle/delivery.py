@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle.groups import hybrid_group
+from paddle_tp._paddle.data_parallel import data_parallel_averages
 from paddle_tp._paddle.modes import dtype_name, is_eager_parameter, without_amp
 from paddle_tp._paddle.tensors import HALVES, cast
 
@@ -85,11 +84,11 @@ def _takes_main_grad(x: Tensor) -> bool:
         return False
     if hooks := _count_hooks(x):
         return hooks == 1  # that of fleet's MixPrecisionLayer; any other must see the gradient
-    if dtype_name(x) in HALVES and _has_replicas():
+    if dtype_name(x) in HALVES and data_parallel_averages(x):
         raise ValueError(
             f"{x.name} has a main_grad that was set by hand. DataParallel would not average it. "
-            "Wrap the model in fleet's MixPrecisionLayer, and average with "
-            "fused_allreduce_gradients, or delete main_grad."
+            "Run the step under no_sync() and then call fleet's fused_allreduce_gradients, or "
+            "delete main_grad."
         )
     return dtype_name(x) in HALVES
 
@@ -102,11 +101,3 @@ def _count_hooks(parameter: Tensor) -> int:
     own = own if own <= number else 0  # a change of dtype starts the numbers again
     parameter.paddle_tp_own_hooks = own + 1
     return number - own
-
-
-def _has_replicas() -> bool:
-    hybrid, ranks = hybrid_group(), paddle.distributed.get_world_size()
-    if hybrid is None:
-        return bool(ranks > 1)
-    model = hybrid.get_model_parallel_world_size() * hybrid.get_pipe_parallel_world_size()
-    return bool(ranks > model)

@@ -1,5 +1,9 @@
 """Gradients that go straight into `main_grad`, alone and under `DataParallel`."""
 
+import copy
+import gc
+from contextlib import nullcontext
+
 import numpy as np
 import paddle
 import pytest
@@ -8,6 +12,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_tp as tp
 from paddle_tp._paddle.autograd import custom_gradient
+from paddle_tp._paddle.data_parallel import watch_data_parallel
 from paddle_tp._paddle.delivery import DeferredGradient
 from support.cases import TOLERANCE, assert_close, numbers, tensor
 from support.twins import normal
@@ -71,13 +76,41 @@ def test_under_data_parallel_it_fills_and_averages_as_with_plain_ops():
 def test_data_parallel_averages_grad_and_a_main_grad_that_it_would_miss_is_refused():
     model = Model(dtype="float32")
     model.weight.set_value(Model().weight.astype("float32"))
-    wrapped = paddle.DataParallel(model)  # its hooks crash once it has been freed
+    wrapped = paddle.DataParallel(model)
     wrapped(batch()).backward()
     assert_close(model.weight.grad, mean_over_two_ranks())
     model = Model()
     model.weight.main_grad = None
     with pytest.raises(ValueError, match="DataParallel would not average it"):
         paddle.DataParallel(model)(batch())
+
+
+@pytest.mark.on("data2")
+@pytest.mark.parametrize("wrapped", [False, True], ids=["bare", "no_sync"])
+def test_replicas_may_average_a_main_grad_that_was_set_by_hand(wrapped):
+    model = Model()
+    model.weight.main_grad = None
+    runner = paddle.DataParallel(model) if wrapped else model
+    with runner.no_sync() if wrapped else nullcontext():
+        runner(batch()).backward()
+    fused_allreduce_gradients(model.parameters(), None)
+    assert_close(model.weight.main_grad, mean_over_two_ranks(), TOLERANCE["bfloat16"])
+
+
+@pytest.mark.on("data2")
+@pytest.mark.parametrize("loss", [plain_loss, fused_loss])
+def test_backward_outlives_a_data_parallel_that_was_dropped(loss):
+    """Paddle's own hooks would reach into the freed reducer."""
+    watch_data_parallel()
+    model = Model(loss, "float32")
+    model.weight.set_value(Model().weight.astype("float32"))
+    for _ in range(2):
+        model.clear_gradients()
+        result = paddle.DataParallel(model)(batch())
+        gc.collect()
+        result.backward()
+        assert_close(model.weight.grad, mean_over_two_ranks())
+    copy.deepcopy(model)(batch()).backward()
 
 
 def test_a_main_grad_that_was_set_by_hand_is_filled_by_backward_alone():
