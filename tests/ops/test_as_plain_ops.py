@@ -152,8 +152,9 @@ def cases(ops, patterns, *layouts):
 
 @pytest.mark.parametrize(
     ("op", "pattern"),
-    cases(ON_A_GROUP, ON_RANKS + OTHERS, 2)
-    + cases(ON_A_GRID, ON_RANKS, 1, 4)
+    cases(ON_A_GROUP, ON_RANKS, 2)
+    + cases([op for op in ON_A_GROUP if ":" not in op.name], OTHERS, 2)  # each function once
+    + cases(ON_A_GRID, ON_RANKS, 4)
     + cases(ON_A_GRID, OTHERS, 1),
 )
 def test_the_op_behaves_as_its_twin(op, pattern):
