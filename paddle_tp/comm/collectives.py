@@ -25,6 +25,7 @@ from paddle_tp.comm import guards, transport
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.groups import check_group, is_gloo, shard_sizes
 from paddle_tp.comm.transport import Sizes
+from paddle_tp.comm.unchecked import is_unchecked
 
 _DTYPES = (*FLOATS, "int64", "int32")
 _Move = Callable[[Tensor, Group, int, Sizes], Tensor]
@@ -87,14 +88,21 @@ def gather(
     """Join the ranks' parts for work that all ranks repeat: [n / P] -> [n] along `axis`.
 
     Every rank then has the whole gradient, so backward only keeps its part.
-    One all-gather forward, after a small exchange of shapes unless `sizes` is given. Inside
-    `unchecked()` there is no such exchange, and the parts must be equal.
+    One all-gather forward, after a small exchange of shapes unless `sizes` is given. That
+    holds inside `unchecked()` too, since the parts may be uneven shards and not token slices.
     """
     if (group := check_group(group)) is None:
         _check_axis(x, axis)
         return x
     axis, parts = sizes_of_parts(x, group, axis, sizes, "gather")
     return _along(x, group, axis, parts, _gather, transport.own_part)
+
+
+def gather_tokens(x: Tensor, group: Group | None, axis: int = 0) -> Tensor:
+    """`gather` for token slices, which are of equal size inside `unchecked()`."""
+    if (group := check_group(group)) is None or not is_unchecked() or in_static_graph():
+        return gather(x, group, axis)
+    return gather(x, group, axis, [x.shape[_check_axis(x, axis)]] * group.nranks)
 
 
 @entry_point
@@ -155,7 +163,11 @@ def replicated(parameter: Tensor, groups: Sequence[Group | None], dtype: str) ->
 def sizes_of_parts(
     x: Tensor, group: Group, axis: int, sizes: Sequence[int] | None, call: str = "all_gather"
 ) -> tuple[int, Sizes]:
-    """The axis, made non-negative, and every rank's size along it. `call` names the caller."""
+    """The axis, made non-negative, and every rank's size along it.
+
+    `call` names the caller. All but the two gathers join token slices, so `unchecked()` spares
+    them the exchange.
+    """
     if call != "gather":  # which also joins the features of tokens that all ranks hold
         guards.check_token_slices()
     if sizes is not None:
@@ -167,7 +179,7 @@ def sizes_of_parts(
                 f"but its x has shape {list(x.shape)}."
             )
         return axis, parts
-    with Agreement(group, call, skippable=True) as agreement:
+    with Agreement(group, call, skippable=call not in ("gather", "all_gather")) as agreement:
         axis = _check_axis(x, axis)
         other_axes = [n for i, n in enumerate(x.shape) if i != axis]
         agreement.same(axis=axis, dtype=dtype_name(x), **{"The shape off the axis": other_axes})

@@ -142,9 +142,11 @@ class Layout:
         return self.tokens, *[()] * (ndim - 2), (self.features,)
 
     def shard(self, x: Tensor) -> Tensor:
+        """This rank's block of activations that all ranks hold. Backward gathers."""
         return self.grid.shard(x, self.splits(len(x.shape)))
 
     def gather(self, x: Tensor) -> Tensor:
+        """The dense activations, on every rank. Backward keeps this rank's block."""
         return self.grid.gather(x, self.splits(len(x.shape)))
 
 

@@ -15,6 +15,8 @@ def unchecked() -> Iterator[None]:
     Many ops begin with a small exchange, so that bad input raises on every rank and uneven token
     slices just work. On a GPU each one drains the queue of kernels. Inside this block no Layer or
     op exchanges or reads anything to check it, and the head reads only its labels, once.
+    Shards may still be uneven, so a function that cannot know their sizes keeps its exchange:
+    `gather` and `all_gather` without `sizes`, and a product whose weight no Layer made.
 
     Enter it on every rank. You promise that the ranks' arguments agree, that ids are in range,
     and that token slices are of equal size. A broken promise can hang the job or give wrong

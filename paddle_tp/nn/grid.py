@@ -101,6 +101,7 @@ class GridEmbedding(Table):
         return embedding(x, self.weight, self._placements["weight"], self.layout)
 
     def tied_head(self) -> "GridLMHead":
+        """A head without a bias that shares this weight and this layout."""
         return GridLMHead(self.embedding_dim, self.num_embeddings, layout=self.layout, tied_to=self)
 
 

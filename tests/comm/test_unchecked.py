@@ -13,12 +13,15 @@ from paddle.distributed.fleet.utils import recompute
 import paddle_tp as tp
 from paddle_tp import nn
 from paddle_tp._paddle.autograd import custom_gradient
+from paddle_tp.comm import Grid, Layout
+from paddle_tp.comm.collectives import gather_tokens
 from paddle_tp.comm.unchecked import is_unchecked
 from paddle_tp.ops import grid
+from support import reference
 from support.cases import assert_close, numbers, tensor
 from support.grids import block, cuts_of, grid_layout
 from support.host_reads import record_host_reads
-from support.twins import check_twin, normal
+from support.twins import check_twin, normal, whole
 
 # The ranks divide only the tokens evenly.
 TOKENS, HIDDEN, INNER, VOCAB = 8, 7, 13, 19
@@ -152,21 +155,65 @@ def test_blocks_nest_and_an_error_ends_them():
 
 
 @pytest.mark.on(2)
-@pytest.mark.parametrize("name", ["gather", "all_gather"])
-def test_gathers_take_the_parts_to_be_equal(group, name, monkeypatch):
+def test_a_gather_of_tokens_or_of_given_sizes_reads_nothing(group, monkeypatch):
     x, reads = paddle.full([2], group.rank, "float32"), record_host_reads(monkeypatch)
     with tp.unchecked():
-        y = getattr(tp.comm, name)(x, group)
-    assert not reads and y.tolist() == [0, 0, 1, 1]
+        results = gather_tokens(x, group), tp.comm.all_gather(x, group, sizes=[2, 2])
+    assert not reads and [y.tolist() for y in results] == [[0, 0, 1, 1]] * 2
+
+
+@pytest.mark.on(2)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_gathers_join_uneven_shards(group, axis):
+    (table,) = normal((VOCAB, HIDDEN))
+    shard = tensor(np.array_split(table, 2, axis)[group.rank])
+    with tp.unchecked():
+        assert_close(tp.comm.gather(shard, group, axis), table)
+        assert_close(tp.comm.all_gather(shard, group, axis), table)
+
+
+@pytest.mark.on(2)
+def test_parallel_matmul_gathers_an_odd_vocabulary(group):
+    x, table = normal((TOKENS, HIDDEN), (VOCAB, HIDDEN))
+    shard = tensor(np.array_split(table, 2)[group.rank])
+    shard.is_distributed = True
+    with tp.unchecked():
+        assert_close(tp.parallel_matmul(tensor(x), shard, False), x @ table.T)
+
+
+@pytest.mark.on(2, 4)
+def test_grid_functions_take_uneven_tensors_that_no_layer_made(group):
+    layout = grid_layout() if group.nranks == 4 else Layout(Grid(i=2, w=1, o=1), ("w", "i"), "o")
+    labels = np.arange(TOKENS) * 2
+    x, weight, _, y = cuts_of(layout)
+    hidden, table, logits = normal((TOKENS, HIDDEN), (HIDDEN, VOCAB), (TOKENS, VOCAB))
+    matmul = partial(grid.matmul, layout=layout)
+    with tp.unchecked():
+        check_twin(matmul, torch.matmul, (hidden, table), (x, weight), y)
+        transposed = partial(matmul, transpose_x=True)
+        check_twin(transposed, lambda a, b: a.T @ b, (hidden, logits), (x, y), weight)
+        check_twin(layout.output.gather, torch.clone, [logits], [y], whole)
+        check_twin(
+            lambda h, w: grid.linear_cross_entropy(h, w, tensor(labels), None, layout),
+            lambda h, w: reference.cross_entropy(h @ w, labels),
+            (hidden, table),
+            (x, weight),
+            whole,
+        )
+        check_twin(
+            lambda z: grid.cross_entropy(z, tensor(labels), layout.output),
+            lambda z: reference.cross_entropy(z, labels),
+            [logits],
+            [y],
+            whole,
+        )
 
 
 @pytest.mark.on(4)
-def test_grid_functions_take_tensors_that_no_layer_made(monkeypatch):
+def test_a_grid_norm_counts_uneven_features_without_a_read(monkeypatch):
     layout, reads = grid_layout(), record_host_reads(monkeypatch)
-    x, weight, _, y = cuts_of(layout)
+    x = cuts_of(layout)[0]
     with tp.unchecked():
-        inputs = normal((4, 6), (6, 2))
-        check_twin(partial(grid.matmul, layout=layout), torch.matmul, inputs, (x, weight), y)
         check_twin(
             partial(grid.rms_norm, layout=layout),
             lambda x, weight: torch.rms_norm(x, [HIDDEN], weight, 1e-6),

@@ -1,8 +1,8 @@
 """Checks that the ranks' blocks fit together, in one exchange over the whole grid.
 
-The exchange also gives the dense shapes. Inside `unchecked()` there is none. A Layer's parameter
-knows its dense shape and passes it on to what must fit it, and any other axis is assumed to be
-split evenly.
+The exchange also gives the dense shapes. Inside `unchecked()` it is left out where it can be:
+tokens are split evenly, and a Layer's parameter knows its dense shape and passes it on to what
+must fit it. Features may be uneven, so an op that needs their number from elsewhere still asks.
 """
 
 import math
@@ -108,15 +108,18 @@ class Blocks:
 
 
 @contextmanager
-def on_grid(layout: Layout, call: str) -> Iterator[Blocks]:
-    """A block of checks that fails on the whole grid together. `call` names the op."""
+def on_grid(layout: Layout, call: str, *, skippable: bool = True) -> Iterator[Blocks]:
+    """A block of checks that fails on the whole grid together. `call` names the op.
+
+    An op is not `skippable` if it needs a size of features that no parameter has recorded.
+    """
     check_layout(layout)
     refuse_static_graph("An op on a 2D or 3D grid")
     guards.check_token_slices()
-    with Agreement(layout.grid.whole, f"grid.{call}", skippable=True) as agreement:
+    with Agreement(layout.grid.whole, f"grid.{call}", skippable=skippable) as agreement:
         agreement.same(layout=(layout.tokens, layout.features))
         yield (blocks := Blocks(layout, agreement))
-    if is_unchecked():
+    if skippable and is_unchecked():
         blocks.assume()
     else:
         blocks.settle()

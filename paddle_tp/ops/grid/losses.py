@@ -13,6 +13,7 @@ from paddle_tp._paddle.modes import dtype_name, entry_point
 from paddle_tp._paddle.tensors import sum_dtype
 from paddle_tp.comm import collectives
 from paddle_tp.comm.grid import Layout
+from paddle_tp.comm.placement import placement_of
 from paddle_tp.head.api import cross_entropy as head
 from paddle_tp.head.api import log_probs
 from paddle_tp.head.inputs.options import CrossEntropyOptions, LogProbOptions, OptionGroup
@@ -76,7 +77,7 @@ def _open_head(
     options: dict[str, Any],
 ) -> tuple[dict[str, Any], GridBatch]:
     call = "linear_log_probs" if own is LogProbOptions else "linear_cross_entropy"
-    with on_grid(layout, call) as blocks:
+    with on_grid(layout, call, skippable=placement_of(weight) is not None) as blocks:
         request = GridRequest(blocks, labels, own, options)
         order = -1 if request.loss.options.scoring.transpose_y else 1
         blocks.activation("hidden", hidden)

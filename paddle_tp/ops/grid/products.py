@@ -11,7 +11,7 @@ from paddle_tp._paddle.tensors import cast, resized
 from paddle_tp._pending import Pending, ready
 from paddle_tp.comm import transport
 from paddle_tp.comm.grid import Layout
-from paddle_tp.comm.placement import Cut, Placement
+from paddle_tp.comm.placement import Cut, Placement, placement_of
 from paddle_tp.ops import matmul as local
 from paddle_tp.ops.grid.blocks import on_grid
 from paddle_tp.ops.linear import add_bias
@@ -43,7 +43,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, layout: Layout) -> Te
 def _multiply(
     x: Tensor, y: Tensor, bias: Tensor | None, layout: Layout, transpose_x: bool, transpose_y: bool
 ) -> Tensor:
-    with on_grid(layout, "matmul" if bias is None else "linear") as blocks:
+    sized = placement_of(y) is not None and transpose_x is False
+    with on_grid(layout, "matmul" if bias is None else "linear", skippable=sized) as blocks:
         if _checks.flag("transpose_x", transpose_x) & _checks.flag("transpose_y", transpose_y):
             raise ValueError("Only one of transpose_x and transpose_y can be True.")
         blocks.agreement.same(transpose_x=bool(transpose_x), transpose_y=bool(transpose_y))
