@@ -30,14 +30,14 @@ class GradientSums(OnRanks):
         super().__init__(group)
         self.exempt: list[Tensor] = []  # parameters whose op sums their gradient
         self._norms: list[Layer] = []
-        self._hooked: list[Tensor] = []
+        self.hooked: list[Tensor] = []
         self._handles: dict[int, Any] = {}  # by the id of each parameter that is taken care of
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GradientSums":
         """A parameter's copy has none of its hooks."""
         memo[id(self._handles)] = {}
         twin = copy_on_same_ranks(self, memo)
-        for parameter in twin._hooked:
+        for parameter in twin.hooked:
             twin._hook(parameter)
         return twin
 
@@ -60,7 +60,7 @@ class GradientSums(OnRanks):
                         f"{type(sublayer).__name__}.{name} got its main_grad before its gradient "
                         "was set to be summed over the ranks. Add it before parallelize."
                     )
-                self._hooked.append(parameter)
+                self.hooked.append(parameter)
                 self._hook(parameter)
 
     def covers(self, parameter: Tensor) -> bool:
@@ -113,9 +113,9 @@ def _unview(layer: Layer, kind: type) -> None:
         vars(layer)[PARAMETER_TABLE] = kind(parameter_table(layer).items())
 
 
-def copies(arguments: Any, group: Group, but: Tensor | None = None) -> dict[int, Tensor]:
+def copies(arguments: Any, group: Group) -> dict[int, Tensor]:
     """By id, Megatron's f of each replicated argument: identity forward, all-reduce backward."""
-    distinct = {id(x): x for x in tensors_in(arguments) if x is not but}
+    distinct = {id(x): x for x in tensors_in(arguments)}
     return {
         key: collectives.copy(x, group)
         for key, x in distinct.items()

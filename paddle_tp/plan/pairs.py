@@ -28,7 +28,7 @@ from paddle_tp.plan.gradients import GradientSums, copies, scale_gradient
 from paddle_tp.plan.matching import Match
 from paddle_tp.plan.projections import ModelLinear, SharedColumns, holding, sublayer
 from paddle_tp.plan.randomness import Masks, OwnStream
-from paddle_tp.plan.scope import Scope, current_scope, main_output, scope, substitute
+from paddle_tp.plan.scope import Scope, call_with, current_scope, main_output, scope, substitute
 from paddle_tp.plan.sequence import TimeSlices, running_tokens
 
 _PLAIN = "paddle_tp_plain"
@@ -64,14 +64,14 @@ class Pair(OnRanks):
         self._sums.cover(self.layer)
         inputs, tokens = (args, kwargs), running_tokens(self.name, self._sliced)
         if tokens is None:
-            args, kwargs = substitute(inputs, copies(inputs, self.group))
+            replacements = copies(inputs, self.group)
         else:
             hidden = tokens.only_slice(self.name, inputs)
-            args, kwargs = substitute(inputs, {id(hidden): tokens.all_gather(hidden)})
+            replacements = {id(hidden): tokens.all_gather(hidden)}
         masks = Masks(self._stream) if tokens is None and self.layer.training else None
         try:
             with scope(pair=self, masks=masks):
-                output = stock(*args, **kwargs)
+                output = call_with(self.name, stock, inputs, replacements)
         finally:
             if masks is not None:
                 masks.close()

@@ -16,7 +16,15 @@ from paddle_tp.plan.changes import Changes, OnRanks
 from paddle_tp.plan.gradients import GradientSums, copies, view_parameters
 from paddle_tp.plan.matching import Match, describe, is_inside
 from paddle_tp.plan.randomness import OwnStream
-from paddle_tp.plan.scope import current_scope, main_output, scope, substitute, tensors_in
+from paddle_tp.plan.scope import (
+    call_with,
+    current_scope,
+    is_local,
+    main_output,
+    scope,
+    substitute,
+    tensors_in,
+)
 from paddle_tp.plan.sequence import TimeSlices, running_tokens
 from paddle_tp.plan.styles import MLP, Attention, Columns, Vocabulary
 
@@ -41,7 +49,7 @@ class Region(OnRanks):
             with scope(tokens=tokens):
                 output = stock(*args, **kwargs)
         finally:
-            tokens.running = False
+            tokens.running, tokens.first_arguments, tokens.views = False, [], []
         if tokens.is_split:
             raise RuntimeError(
                 f"Under sequence parallelism, {self._name} must run its last block, or without "
@@ -63,19 +71,50 @@ class Region(OnRanks):
         if tokens is not None and tokens.running and tokens.opener is None:
             tokens.opener, tokens.is_split = block, True
         running_tokens(name, sliced=True)  # raises outside of the region
-        replacements = copies(inputs, self.group, but=hidden)
+        arguments = list(tensors_in(inputs))
+        if tokens.running:  # a recompute gets detached tensors, which no longer show their origin
+            tokens.whole[name] = self._whole_arguments(name, block, arguments, hidden, tokens)
+        replacements = copies([arguments[i] for i in tokens.whole[name]], self.group)
         if tokens.opener is block:
             replacements[id(hidden)] = tokens.split(hidden)
         else:
             tokens.only_slice(name, hidden)
-        args, kw = substitute(inputs, replacements)
         with self._stream.use():
-            output = stock(*args, **kw)
+            output = call_with(name, stock, inputs, replacements)
         hidden = tokens.only_slice(f"whatever follows {name}", main_output(output))
         if not last:
             return output
         tokens.is_split = False
         return substitute(output, {id(hidden): tokens.gather(hidden)})
+
+    def _whole_arguments(
+        self, name: str, block: Layer, arguments: list[Tensor], hidden: Tensor, tokens: TimeSlices
+    ) -> list[int]:
+        """The positions of those whose gradients the block must sum over the ranks.
+
+        What is computed between the blocks from a parameter or a slice must not be summed here.
+        A tensor does not tell what it was computed from, so one that may be such is refused.
+        Fleet's `recompute` passes other objects on, so tensors are known by their memory.
+        """
+        if tokens.opener is block:
+            tokens.first_arguments = arguments
+        whole = []
+        for index, x in enumerate(arguments):
+            if x is hidden or is_local(x):
+                continue
+            if tokens.tracks_gradients and not x.stop_gradient:
+                if _is_among(x, [*tokens.views, *self._sums.hooked]):
+                    continue
+                suspect = tokens.views or list(x.shape[:2]) == [tokens.batch, tokens.size]
+                if suspect and not _is_among(x, tokens.first_arguments):
+                    raise RuntimeError(
+                        f"Under sequence parallelism, {name} got a tensor of shape {list(x.shape)} "
+                        "that may have been computed between the blocks, and would get a wrong "
+                        "gradient. Compute it before the first block and pass it to every block, "
+                        "or compute it inside the block."
+                    )
+            whole.append(index)
+        return whole
 
     def embedding(self, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         x, tokens = stock(*args, **kwargs), getattr(current_scope(), "tokens", None)
@@ -105,7 +144,14 @@ class Region(OnRanks):
                 f"Under sequence parallelism, the parameter {name} of {self._name} is used between "
                 "the blocks inside a recompute or no_grad. Move it into a block."
             )
-        return collectives.replicated(parameter, [self.group], dtype_name(parameter))
+        summed = collectives.replicated(parameter, [self.group], dtype_name(parameter))
+        tokens.views.append(summed.clone())  # in memory of its own, by which a block knows it
+        return tokens.views[-1]
+
+
+def _is_among(x: Tensor, others: Sequence[Tensor]) -> bool:
+    address = x.data_ptr()
+    return any(address == other.data_ptr() for other in others)
 
 
 def find_blocks(layers: Mapping[str, Layer], matches: Sequence[Match]) -> dict[str, list[str]]:

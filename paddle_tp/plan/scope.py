@@ -62,6 +62,28 @@ def substitute(value: Any, replacements: dict[int, Tensor]) -> Any:
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
+def call_with(
+    name: str, stock: Callable[..., Any], inputs: Any, replacements: dict[int, Tensor]
+) -> Any:
+    """Call a split layer on its `(args, kwargs)`, with some tensors replaced.
+
+    What it stores in its arguments, as in a list that is its cache, is marked local.
+    """
+    args, kwargs = given = substitute(inputs, replacements)
+    before = {id(x): x for x in tensors_in(given) if not x.stop_gradient}
+    output = stock(*args, **kwargs)
+    after = list(tensors_in(given))
+    if [id(replacements.get(id(x), x)) for x in tensors_in(inputs)] != [id(x) for x in after]:
+        raise RuntimeError(
+            f"{name} changed a list or dict among its arguments that holds tensors with gradients, "
+            "and the caller would not see the change. Detach them, or use paddle.no_grad()."
+        )
+    for x in after:
+        if not x.stop_gradient and id(x) not in before:
+            setattr(x, _LOCAL, True)
+    return output
+
+
 def main_output(output: Any) -> Tensor:
     """A layer's first tensor, its hidden states. The others, such as a cache, are marked local."""
     if not (tensors := list(tensors_in(output))):
@@ -74,5 +96,5 @@ def main_output(output: Any) -> Tensor:
 
 
 def is_local(x: Tensor) -> bool:
-    """Whether `x` came out of a split layer as this rank's own, like a key-value cache."""
+    """Whether `x` takes only this rank's share of a gradient, as a key-value cache does."""
     return hasattr(x, _LOCAL)

@@ -29,6 +29,9 @@ class TimeSlices:
         self.opener: Any = None  # the layer at which they were split
         self.tracks_gradients = paddle.is_grad_enabled()
         self.batch = self.length = 0
+        self.first_arguments: list[Tensor] = []  # the first block's, which are whole
+        self.views: list[Tensor] = []  # the parameters that were read between the blocks
+        self.whole: dict[str, list[int]] = {}  # by block, the positions of its whole arguments
 
     @property
     def size(self) -> int:

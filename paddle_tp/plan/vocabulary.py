@@ -10,7 +10,7 @@ from paddle import Tensor, nn
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.layers import embedding_extras, embedding_padding_index, parameter_table
 from paddle_tp._paddle.modes import dtype_name
-from paddle_tp._paddle.tensors import cast, to_host
+from paddle_tp._paddle.tensors import cast, computable, to_host
 from paddle_tp.comm import collectives
 from paddle_tp.comm.placement import Placement, placement_of
 from paddle_tp.compat.patch.products import defer_head
@@ -20,6 +20,7 @@ from paddle_tp.ops.matmul import linear
 from paddle_tp.plan.changes import Changes, OnRanks
 from paddle_tp.plan.gradients import view_parameters
 from paddle_tp.plan.matching import Match
+from paddle_tp.plan.projections import Slot, holding
 from paddle_tp.plan.scope import current_scope, in_scope
 from paddle_tp.plan.sequence import running_tokens
 
@@ -82,14 +83,22 @@ class SplitVocabulary(OnRanks):
             return False
         values = np.random.default_rng(0).normal(0, 100, (1, 2, weight.shape[1 - self._axis]))
         hidden = cast(paddle.to_tensor(values, "float32", weight.place), dtype_name(weight))
+        weight = cast(computable(weight) + 0.1, dtype_name(weight))  # zeros would hide a cap
+        expected = to_host(linear(hidden, weight, self._own("bias"), self._axis == 0), "float64")
+        tolerance = (1e-3 if weight.element_size() > 2 else 2**-6) * np.abs(expected).max()
+        mode, results = layer.training, []
         try:
-            actual = to_host(layer.forward(hidden), "float64")
+            with holding([(Slot(layer, "weight"), weight)]):
+                for training in (False, True):
+                    layer.training = training
+                    results.append(to_host(layer.forward(hidden), "float64"))
         except (TypeError, ValueError, AttributeError):  # it takes or returns something else
             return False
-        expected = to_host(linear(hidden, weight, self._own("bias"), self._axis == 0), "float64")
-        tolerance = 1e-3 if weight.element_size() > 2 else 2**-6
-        return actual.shape == expected.shape and bool(
-            np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+        finally:
+            layer.training = mode
+        return all(
+            actual.shape == expected.shape and np.abs(actual - expected).max() <= tolerance
+            for actual in results
         )
 
 

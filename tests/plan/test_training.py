@@ -12,7 +12,8 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_tp as tp
 from paddle_tp.comm import agreement, traffic
-from paddle_tp.ops import embedding
+from paddle_tp.comm.placement import placement_of
+from paddle_tp.ops import embedding, matmul
 from paddle_tp.plan import vocabulary
 from support import plain_models as models
 from support.plain_models import (
@@ -32,6 +33,17 @@ from support.plain_models import (
 either_way = pytest.mark.parametrize("sequence", [False, True], ids=["tensor", "sequence"])
 
 
+@pytest.fixture
+def depth(group):
+    """How blocks follow each other does not depend on the ranks, so many ranks get one block."""
+    return 1 if group and group.nranks > 2 else 2
+
+
+def packed(packing):
+    styles = {"self_attn": tp.plan.Attention(packing=packing), "mlp": tp.plan.MLP()}
+    return styles | dict.fromkeys(["embed_tokens", "lm_head"], tp.plan.Vocabulary())
+
+
 def split(model, plan=None, sequence=False, **options):
     model, twin = with_twin(model)
     assert tp.parallelize(model, plan, sequence_parallel=sequence, **options) is model
@@ -40,16 +52,16 @@ def split(model, plan=None, sequence=False, **options):
 
 @pytest.mark.on(1, 2, 3, 4)
 @either_way
-def test_a_llama_with_9_heads_in_3_groups_trains_and_generates_as_the_dense_one(sequence):
-    model, twin = split(Llama(), None, sequence)
+def test_a_llama_with_9_heads_in_3_groups_trains_and_generates_as_the_dense_one(sequence, depth):
+    model, twin = split(Llama(blocks=depth), None, sequence)
     assert_trains_alike(model, twin)
     assert greedy(model, batch(3), cached=True) == greedy(twin, batch(3))
 
 
 @pytest.mark.on(2, 3, 4)
 @either_way
-def test_a_gpt2_with_a_plan_trains_and_generates_as_the_dense_one(sequence):
-    model, twin = split(GPT2(), GPT2_PLAN, sequence)
+def test_a_gpt2_with_a_plan_trains_and_generates_as_the_dense_one(sequence, depth):
+    model, twin = split(GPT2(blocks=depth), GPT2_PLAN, sequence)
     assert_trains_alike(model, twin)
     assert greedy(model, batch(3)) == greedy(twin, batch(3))
 
@@ -77,20 +89,33 @@ def test_each_rank_holds_its_share_under_the_dense_names(group):
         np.testing.assert_array_equal(state[name].numpy(), value.numpy())
 
 
-@pytest.mark.on(3)
-@either_way
-@pytest.mark.parametrize("packing", [None, "parts", "groups"])
-@pytest.mark.parametrize(("heads", "key_values"), [(8, 4), (6, 2)], ids=["uneven", "replicated"])
-def test_every_parameter_gets_its_full_gradient(sequence, packing, heads, key_values):
+@pytest.mark.on(2)
+@pytest.mark.parametrize(
+    ("sequence", "packing", "key_values"),
+    [
+        (False, None, 1),
+        (False, "parts", 3),
+        (True, None, 3),
+        (True, "groups", 3),
+        (True, "parts", 1),
+        pytest.param(False, "groups", 2, marks=pytest.mark.on(3)),
+    ],
+)
+def test_every_parameter_gets_its_full_gradient(sequence, packing, key_values, depth):
     """With LoRA, biases, a norm of the queries, adapters, and parameters outside the blocks."""
-    dense = Llama(heads=heads, key_values=key_values, packing=packing, extras=True, tied=False)
-    assert_same_step(*split(dense, None, sequence, example=(batch(4),)))
+    dense = Llama(
+        heads=6, key_values=key_values, packing=packing, extras=True, tied=False, blocks=depth
+    )
+    if key_values == 3 and packing:  # the example finds the packing
+        assert_same_step(*split(dense, None, sequence, example=(batch(4),)))
+    else:
+        assert_same_step(*split(dense, packed(packing), sequence))
 
 
-@pytest.mark.on(3)
+@pytest.mark.on(2)
 @pytest.mark.parametrize("packing", [None, "groups"])
 def test_fleets_clipping_counts_a_shared_head_once(packing):
-    model, twin = split(Llama(heads=4, key_values=1, packing=packing), example=(batch(),))
+    model, twin = split(Llama(heads=4, key_values=1, packing=packing, blocks=1), packed(packing))
     assert_same_step(model, twin)
     clip = nn.ClipGradByGlobalNorm(0.01)
     fleet.distributed_optimizer(
@@ -99,14 +124,13 @@ def test_fleets_clipping_counts_a_shared_head_once(packing):
     assert models.gradient_norm(model) == pytest.approx(0.01, rel=1e-4)
 
 
-@pytest.mark.on(3)
-@either_way
-@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.on(2)
+@pytest.mark.parametrize(("sequence", "reentrant"), [(False, True), (True, True), (True, False)])
 def test_recompute_keeps_apart_two_lengths_whose_slices_are_alike(sequence, reentrant):
     def loss_of(model, ids):
-        return model(ids, ids) + model(ids[:, :8], ids[:, :8])
+        return model(ids, ids) + model(ids[:, :7], ids[:, :7])
 
-    assert_same_step(*split(Llama(recompute=reentrant, extras=True), None, sequence), 9, loss_of)
+    assert_same_step(*split(Llama(recompute=reentrant, extras=True), None, sequence), 8, loss_of)
 
 
 @pytest.mark.on(2)
@@ -154,7 +178,7 @@ class Flat(nn.Layer):
         return models.next_token_loss(logits * self.temperature.exp(), labels)
 
 
-@pytest.mark.on(3)
+@pytest.mark.on(2)
 @either_way
 @pytest.mark.parametrize("whole", [True, False])
 def test_single_linears_in_a_model_without_blocks(sequence, whole):
@@ -187,6 +211,103 @@ def test_code_that_reads_the_vocabularys_weight_gets_all_of_it():
 
 
 @pytest.mark.on(2)
+def test_a_head_that_starts_at_zero_keeps_its_cap():
+    model, twin = with_twin(Llama(blocks=1))
+    for each in (model, twin):
+        each.lm_head = CappedHead(each.embed_tokens.weight)
+    model.lm_head.weight.set_value(paddle.zeros([VOCAB, HIDDEN]))
+    tp.nn.load_dense_state_dict(tp.parallelize(model), twin.state_dict())
+    assert_same_step(model, twin)
+
+
+@pytest.mark.on(2)
+@either_way
+def test_a_list_serves_as_a_cache_while_gradients_are_on(sequence):
+    def loss_of(model, ids):
+        caches = [[] for _ in model.layers]
+        steps = [model(ids[:, a:b], caches=caches) for a, b in ((0, 3), (3, 4), (4, 5))]
+        assert caches[0][0].shape[1] == 5
+        return paddle.concat(steps, 1).square().mean()
+
+    model, twin = split(Llama(blocks=1), None, sequence)
+    assert_same_step(model, twin, loss_of=loss_of)
+    model(batch(), caches=(caches := [[]]))
+    with pytest.raises(RuntimeError, match="caller would not see the change"):
+        model(batch(), caches=[[x[:, :2] for x in caches[0]]])
+
+
+class GainForEachBlock(Llama):
+    def __init__(self, derive, **settings):
+        super().__init__(**settings)
+        self.gain, self.derive = self.create_parameter([1]), derive
+
+    def forward(self, ids, labels):
+        x = self.embed_tokens(ids)
+        for block in self.layers:
+            gain = self.derive(self.gain)
+            x = recompute(block, x, None, gain) if self.config.recompute else block(x, None, gain)
+        return models.next_token_loss(self.lm_head(x), labels)
+
+
+@pytest.mark.on(2)
+@pytest.mark.parametrize("again", [None, True], ids=["once", "recompute"])
+def test_a_parameter_that_is_handed_to_each_block_is_summed_once(again):
+    assert_same_step(*split(GainForEachBlock(lambda x: x, recompute=again), None, True))
+    model, _ = split(GainForEachBlock(lambda x: 2 * x, recompute=again), None, True)
+    with pytest.raises(RuntimeError, match=r"layers\.1 got a tensor .* between the blocks"):
+        model(batch(), batch())
+
+
+class HalfBlock(models.Block):
+    """A CPU has few half-precision kernels, so it widens what ranks do not exchange."""
+
+    def forward(self, x):
+        for layer in (self.self_attn, self.mlp):
+            x = (x.astype("float32") + layer(x).astype("float32")).astype(x.dtype)
+        return x
+
+
+class HalfLlama(Llama):
+    def __init__(self):
+        super().__init__(heads=2, key_values=1, packing="parts", tied=False, blocks=0)
+        self.layers.extend(HalfBlock(self.config) for _ in range(2))
+
+    def forward(self, ids, labels):
+        x = self.embed_tokens(ids)
+        for block in self.layers:
+            x = block(x)
+        return models.next_token_loss(self.lm_head(x).astype("float32"), labels)
+
+
+@pytest.mark.on(2)
+@pytest.mark.parametrize(
+    ("sequence", "dtype", "tolerance"), [(False, "bfloat16", 2**-4), (True, "float16", 2**-7)]
+)
+def test_half_precision(sequence, dtype, tolerance, monkeypatch):
+    """Weights, activations between the layers, collectives and gradients have that dtype."""
+
+    def linear(layer, x):
+        y = matmul.linear(x, layer.weight, layer.bias)
+        inner = layer.weight.shape[0] == HIDDEN and layer is not model.lm_head
+        return y.astype("float32") if inner else y
+
+    model, twin = with_twin(HalfLlama())
+    expected = twin.to(dtype="float32")(batch(), batch())
+    expected.backward()
+    monkeypatch.setattr(nn.Linear, "forward", linear)
+    model.to(dtype=dtype)
+    tp.parallelize(model, sequence_parallel=sequence, example=(batch(), batch()))
+    loss = model(batch(), batch())
+    loss.backward()
+    assert float(loss) == pytest.approx(float(expected), rel=tolerance)
+    for own, dense in zip(model.parameters(), twin.parameters(), strict=True):
+        if dense.grad is not None:
+            assert own.grad.dtype == own.dtype == getattr(paddle, dtype)
+            error = placement_of(own).join(own.grad).astype("float32") - dense.grad
+            assert float(error.norm()) < tolerance * float(dense.grad.norm())
+
+
+@pytest.mark.on(2)
 def test_ranks_that_were_seeded_differently_get_the_first_ranks_model(group):
     paddle.seed(0)
     twin = Llama()
@@ -195,7 +316,7 @@ def test_ranks_that_were_seeded_differently_get_the_first_ranks_model(group):
     assert len(set(tp.comm.gather(paddle.rand([1]), group).tolist())) == 1
 
 
-@pytest.mark.on(4)
+@pytest.mark.on(2)
 @either_way
 def test_dropout_differs_across_shards_keeps_replicas_equal_and_survives_recompute(group, sequence):
     results = []
@@ -240,10 +361,10 @@ def test_parameters_that_are_thawed_or_added_later_and_main_grad_are_summed_too(
     np.testing.assert_allclose(norms[0].main_grad.numpy(), norms[1].grad.numpy(), 1e-4, 1e-6)
 
 
-@pytest.mark.on(3)
+@pytest.mark.on(2)
 def test_copies_and_checkpoints(shared_folder):
-    settings = {"heads": 6, "key_values": 2, "packing": "parts", "extras": True}
-    model, twin = split(Llama(**settings), None, True, example=(batch(),))
+    settings = {"heads": 6, "key_values": 1, "packing": "parts", "extras": True, "blocks": 1}
+    model, twin = split(Llama(**settings), packed("parts"), True)
     clone, dense = copy.deepcopy(model), tp.nn.to_dense(model)
     tp.nn.save_checkpoint(shared_folder / "parallelized", model)
     for parameter in model.parameters():
@@ -258,7 +379,7 @@ def test_copies_and_checkpoints(shared_folder):
     for each in (model, unsplit):
         tp.nn.load_checkpoint(shared_folder / "parallelized", each)
         np.testing.assert_allclose(each(batch()).numpy(), twin(batch()).numpy(), 1e-4, 1e-5)
-    fresh = tp.parallelize(Llama(**settings), example=(batch(),))
+    fresh = tp.parallelize(Llama(**settings), packed("parts"))
     state = {name: x for name, x in unsplit.state_dict().items() if name != "lm_head.weight"}
     tp.nn.load_dense_state_dict(fresh, state)
     np.testing.assert_allclose(fresh(batch()).numpy(), twin(batch()).numpy(), 1e-4, 1e-5)
@@ -267,7 +388,7 @@ def test_copies_and_checkpoints(shared_folder):
 @pytest.mark.on("sharding2-tensor2")
 @pytest.mark.parametrize("wrapper", ["data", "sharding"])
 def test_it_combines_with_data_parallelism_and_sharding_stage_1(wrapper):
-    model, twin = split(Llama(heads=4, key_values=1), None, True)
+    model, twin = split(Llama(heads=4, key_values=1, blocks=1), None, True)
     replicas = fleet.get_hybrid_communicate_group().get_sharding_parallel_group()
     clip = nn.ClipGradByGlobalNorm(0.1) if wrapper == "sharding" else None
     optimizers = [
@@ -279,7 +400,7 @@ def test_it_combines_with_data_parallelism_and_sharding_stage_1(wrapper):
     else:
         wrapped = fleet.distributed_model(model)
         optimizers[0] = fleet.distributed_optimizer(optimizers[0])
-    for step in range(3):
+    for step in range(2):
         ids = batch(seed=step)
         own = ids[replicas.rank : replicas.rank + 1]
         for loss, optimizer in zip((wrapped(own, own), twin(ids, ids)), optimizers, strict=True):

@@ -210,10 +210,10 @@ class GPT2Block(nn.Layer):
 class GPT2(nn.Layer):
     """It has no head layer: its forward multiplies by the embedding's weight."""
 
-    def __init__(self, dropout=0.0):
+    def __init__(self, dropout=0.0, blocks=2):
         super().__init__()
         self.wte, self.wpe = nn.Embedding(VOCAB, HIDDEN), nn.Embedding(16, HIDDEN)
-        self.h = nn.Sequential(*(GPT2Block(dropout) for _ in range(2)))
+        self.h = nn.Sequential(*(GPT2Block(dropout) for _ in range(blocks)))
         self.ln_f = nn.LayerNorm(HIDDEN)
 
     def forward(self, ids, labels=None):

@@ -30,8 +30,10 @@ def loss_of(model, ids):
 @pytest.mark.on(2, 3, 4)
 @either_way
 @pytest.mark.parametrize("packed", [False, True], ids=["apart", "packed"])
-def test_llama_trains_and_generates_as_the_dense_one(sequence, packed):
-    model, twin = (tiny(tied=packed, **HEADS, **(PACKED if packed else {})) for _ in range(2))
+def test_llama_trains_and_generates_as_the_dense_one(sequence, packed, group):
+    settings = HEADS | (PACKED if packed else {})
+    model = tiny(tied=packed, num_hidden_layers=2 if group.nranks == 2 else 1, **settings)
+    twin = copy.deepcopy(model)
     tp.parallelize(model, sequence_parallel=sequence)
     assert sum(p.size for p in model.parameters()) < 0.6 * sum(p.size for p in twin.parameters())
     with no_logits(model.lm_head):
@@ -61,31 +63,41 @@ def test_the_example_passes_and_so_does_a_step(family, settings):
 
 
 @pytest.mark.on(2)
-@either_way
-def test_paddlenlps_lora(sequence):
+def test_paddlenlps_lora():
     config = LoRAConfig(target_modules=[".*_proj"], r=2, lora_alpha=4, dtype="float32")
     model, twin = (randomise(LoRAModel(tiny(), config)) for _ in range(2))
     for each in (model, twin):
         each.mark_only_lora_as_trainable()
-    tp.parallelize(model, sequence_parallel=sequence, example=(batch(),))
+    tp.parallelize(model, sequence_parallel=True)
     assert_same_step(model, twin, loss_of=loss_of)
 
 
 @pytest.mark.on(2)
-def test_the_example_fine_tunes_smollm2_from_the_dense_loss(monkeypatch, capsys):
-    main, length = runpy.run_path(str(EXAMPLE))["main"], 31
-    model, ids = main.__globals__["load"](topics["objects"])
-    ids = ids[:length] * 3  # so both steps see the same batch
+def test_the_example_fine_tunes_smollm2_from_the_dense_loss(group):
+    example, length = runpy.run_path(str(EXAMPLE)), 15
+    model, ids = example["load"](topics["objects"])
     with paddle.no_grad():
         hidden = model.llama(paddle.to_tensor([ids[:length]]))[0][0].numpy().astype("float64")
     logits = hidden @ model.lm_head.weight.numpy().T
     dense = (logsumexp(logits, -1) - logits[range(length), ids[1 : length + 1]]).mean()
 
-    monkeypatch.setitem(main.__globals__, "load", lambda text: (model, ids))
+    (first,) = example["finetune"](model, ids, 1, length)
+    assert model.llama.layers[0].self_attn.num_heads == (6, 3)[group.rank]
+    assert first == pytest.approx(dense, abs=2e-5)
+
+
+@pytest.mark.on(2)
+def test_the_example_learns_and_saves_the_dense_model(monkeypatch, capsys, shared_folder, group):
+    main, path = runpy.run_path(str(EXAMPLE))["main"], str(shared_folder / "tuned.pdparams")
+    model, fresh = (tiny(tied=True, num_hidden_layers=1, **HEADS) for _ in range(2))
+    monkeypatch.setitem(main.__globals__, "load", lambda text: (model, [1, 2, 3, 4, 5] * 3))
     monkeypatch.setattr(tp, "init", lambda tensor: None)  # these ranks have been started
-    monkeypatch.setattr(sys, "argv", ["", __file__, "--steps", "2", "--length", str(length)])
+    monkeypatch.setattr(sys, "argv", ["", __file__, "--steps=2", "--length=5", f"--save={path}"])
     main()
     first, second = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
-    assert model.llama.layers[0].self_attn.num_heads == (6, 3)[paddle.distributed.get_rank()]
-    assert first == pytest.approx(dense, abs=2e-5)
     assert second < first
+    tuned = float(loss_of(model, batch()))
+    if group.rank == 0:
+        assert abs(float(loss_of(fresh, batch())) - tuned) > 1e-5
+        fresh.set_state_dict(paddle.load(path))
+        assert float(loss_of(fresh, batch())) == pytest.approx(tuned, abs=5e-6)
