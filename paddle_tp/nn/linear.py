@@ -1,6 +1,8 @@
 """Column- and row-parallel linears, with fleet's arguments."""
 
+import warnings
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import paddle
@@ -14,6 +16,9 @@ from paddle_tp.comm.placement import Cut, Placement, Ranges, in_dense_order, pac
 from paddle_tp.nn.sharded import Self, ShardedLayer, check_twin, layer_group
 from paddle_tp.ops.linear import column_parallel_linear, row_parallel_linear
 
+# The outputs of the last column-parallel linear that ran, if they may be packed unbeknown to it.
+_undeclared_width = ContextVar("undeclared_width", default=0)
+
 
 class DenseTwinIsLinear(ShardedLayer):
     @classmethod
@@ -26,6 +31,15 @@ class DenseTwinIsLinear(ShardedLayer):
 
 
 class _SplitLinear(DenseTwinIsLinear):
+    _split_by_default = False  # it has a dense twin, and was told nothing of the twin's features
+
+    @classmethod
+    def from_dense(cls: type[Self], dense: paddle.nn.Linear, **options: Any) -> Self:
+        """This rank's part of `dense`. `options` are the constructor's other arguments."""
+        layer = super().from_dense(dense, **options)  # type: ignore[misc]
+        layer._split_by_default = not {"parts", "block_size"} & set(options)
+        return layer
+
     def _build(
         self,
         shape: tuple[int, int],
@@ -128,11 +142,14 @@ class ColumnParallelLinear(_SplitLinear):
 
     @entry_point
     def forward(self, x: Tensor, sizes: Sequence[int] | None = None) -> Any:
+        """Under sequence parallelism, `sizes` lists the number of tokens in each rank's slice."""
         y = column_parallel_linear(
             x, self.weight, self.bias, self.group, sizes=sizes, **self._sequence
         )
         if self.gather_output:
             y = gather_features(y, self._cut)
+        undeclared = self._split_by_default and self._cut is not None and not self.gather_output
+        _undeclared_width.set(self._placements["weight"].dense_shape[1] if undeclared else 0)
         # The residual bypasses the op, so its gradient is not summed over the ranks.
         return (y, x) if self.return_residual else y
 
@@ -173,6 +190,17 @@ class RowParallelLinear(_SplitLinear):
 
     @entry_point
     def forward(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
+        """Under sequence parallelism, `sizes` lists the number of tokens in each rank's slice."""
+        made, taken = _undeclared_width.get(), self._placements["weight"].dense_shape[0]
+        _undeclared_width.set(0)
+        if self.input_is_parallel and made > taken:
+            warnings.warn(
+                f"A ColumnParallelLinear from from_dense made {made} features, and the next "
+                f"RowParallelLinear takes {taken}. If its weight is packed like [gate | up] or "
+                "[Q | K | V], the results are wrong until from_dense gets parts. If it is not, "
+                "pass parts=1.",
+                stacklevel=2,
+            )
         if not self.input_is_parallel:
             x = collectives.split(x, self.group, -1, self._cut.sizes if self._cut else None)
         return row_parallel_linear(

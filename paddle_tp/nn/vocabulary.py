@@ -114,6 +114,7 @@ class VocabParallelEmbedding(Table):
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
+        """The rows of the ids `x`, which are whole and the same on every rank."""
         check_ids(x, self.num_embeddings, self.group)
         start = self._placements["weight"].spans[0][0]
         found = partial_embedding(x, self.weight, start, self.num_embeddings)
@@ -122,6 +123,7 @@ class VocabParallelEmbedding(Table):
         return collectives.reduce_scatter(found, self.group, token_axis(found, self.sequence_axis))
 
     def tied_head(self) -> "ParallelLMHead":
+        """A head without a bias that shares this weight, group and sequence settings."""
         return ParallelLMHead(
             self.embedding_dim,
             self.num_embeddings,
@@ -200,7 +202,7 @@ class ParallelLMHead(Head):
             split, count = token_axis(hidden, self.sequence_axis), hidden.shape[axis]
             if axis == split and count:
                 hidden = narrow(hidden, axis, count - 1, count)
-            hidden = collectives.gather(hidden, self.group, split)
+            hidden = collectives.gather_tokens(hidden, self.group, split)
         if not (count := hidden.shape[axis]):
             raise ValueError(f"hidden has no last position: axis {axis} is empty.")
         last = narrow(hidden, axis, count - 1, count).squeeze(axis)
@@ -208,15 +210,23 @@ class ParallelLMHead(Head):
         return last
 
     def _is_slice(self, hidden: Tensor) -> bool:
-        return self.sequence_parallel and self.group is not None and not hasattr(hidden, _WHOLE)
+        if not self.sequence_parallel or self.group is None or hasattr(hidden, _WHOLE):
+            return False
+        check_tensor("hidden", hidden, FLOATS)
+        if self.sequence_axis != 0 and len(hidden.shape) < 3:
+            raise ValueError(
+                f"With sequence_axis={self.sequence_axis}, hidden must be this rank's slice of "
+                f"[batch, time, hidden], got {list(hidden.shape)}. Do not flatten a slice, and "
+                "take the last position with last_hidden."
+            )
+        return True
 
     def _operands(self, hidden: Tensor) -> dict[str, Any]:
         """The fused functions take slices of axis 0 only, so others are gathered first."""
         sliced = self._is_slice(hidden)
         if sliced and self.sequence_axis != 0:
-            check_tensor("hidden", hidden, FLOATS)
             axis = token_axis(hidden, self.sequence_axis)
-            hidden, sliced = collectives.gather(hidden, self.group, axis), False
+            hidden, sliced = collectives.gather_tokens(hidden, self.group, axis), False
         operands = {"hidden": hidden, "weight": self.weight, "bias": self.bias}
         return operands | {"group": self.group, "sequence_parallel": sliced}
 

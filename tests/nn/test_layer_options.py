@@ -1,6 +1,7 @@
 """Packed weights, batch-first slices, decoding from a head, copies, and building together."""
 
 import copy
+import warnings
 
 import numpy as np
 import paddle
@@ -73,6 +74,31 @@ def test_a_packed_layer_gathers_its_output_and_state_in_the_dense_order():
     for block in placement_of(layer.bias).blocks:
         (start,), (size,) = block.dense_offset, block.shape
         assert block.of(layer.bias).tolist() == list(range(start, start + size))
+
+
+@pytest.mark.on(2)
+@pytest.mark.parametrize("options", [{}, {"parts": 2}], ids=str)
+def test_a_packed_dense_weight_is_right_with_parts_and_warns_without(options):
+    dense_up, dense_down, (x,) = paddle.nn.Linear(4, 12), paddle.nn.Linear(6, 4), normal((3, 4))
+    up = nn.ColumnParallelLinear.from_dense(dense_up, gather_output=False, **options)
+    down = nn.RowParallelLinear.from_dense(dense_down, input_is_parallel=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        y = down(paddle.multiply(*up(tensor(x)).chunk(2, -1)))
+    assert any("from_dense gets parts" in str(each.message) for each in caught) == (not options)
+    if options:
+        assert_close(y, numbers(dense_down(paddle.multiply(*dense_up(tensor(x)).chunk(2, -1)))))
+
+
+@pytest.mark.on(2)
+@pytest.mark.parametrize("axis", [1, -2])
+def test_a_batch_first_head_refuses_a_flattened_slice_and_its_last_row(axis):
+    head, _ = head_and_weight(sequence_parallel=True, sequence_axis=axis)
+    hidden = paddle.ones([2, 3, 6])
+    with pytest.raises(ValueError, match="Do not flatten a slice"):
+        head(hidden.flatten(0, 1), paddle.zeros([2, 6], "int64"))
+    with pytest.raises(ValueError, match="with last_hidden"):
+        head.sample(hidden[:, -1])
 
 
 @pytest.mark.parametrize("parts", [3, [4, 4], 10**12])
