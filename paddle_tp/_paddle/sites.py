@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle import _C_ops
 from paddle.base import core
+from paddle.base.framework import EagerParamBase
 from paddle.distributed import collective, fleet
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.jit.dy2static.program_translator import StaticFunction
@@ -31,10 +32,28 @@ PARALLEL_COPY: tuple[Site, ...] = ((mp_ops, "_c_identity"), (collective, "_c_ide
 PARALLEL_GATHER: tuple[Site, ...] = ((mp_ops, "_c_concat"), (collective, "_c_concat"))
 RECOMPUTE_WITHOUT_PYLAYER: tuple[Site, ...] = ((_recompute, "_recompute_without_reentrant"),)
 STATIC_CALL: tuple[Site, ...] = ((StaticFunction, "__call__"),)
+# These write into a tensor past the kernels, and do not count up its `inplace_version`.
+WRITING_METHODS: tuple[Site, ...] = (
+    (paddle.Tensor, "set_value"),
+    (paddle.Tensor, "copy_"),
+    (EagerParamBase, "copy_"),
+)
 OUTPUT_SEARCH: tuple[Site, ...] = ((paddle.DataParallel, "_find_tensor"),)
 
 ALIAS_METHOD = "_new_shared_tensor"  # which `recompute` calls on its arguments
 CALL_WITH_HOOKS = "_dygraph_call_func"  # which `Layer.__call__` calls if the layer has a hook
+
+
+def written_argument(name: str) -> int | None:
+    """The position of the argument that the kernel or method of this name changes in place."""
+    if name == "assign_out_":
+        return 1
+    in_place = name.endswith("_") and not name.endswith("__")
+    return 0 if in_place or name in ("__setitem__", "set_value", "data") else None
+
+
+def shares_memory(first: paddle.Tensor, second: paddle.Tensor) -> bool:
+    return bool(first.is_dense() and second.is_dense() and first._is_shared_buffer_with(second))
 
 
 def is_static_function(value: object) -> bool:

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -215,10 +216,70 @@ def test_hooks_and_replaced_forwards_are_honoured(before):
     assert_same(step(model, batch()), expected, tolerance=0)
 
 
+WRITES = {
+    "set_value": lambda x, value: x.set_value(value),
+    "copy_": lambda x, value: x.copy_(value, False),
+    "data": lambda x, value: setattr(x, "data", value),
+    "assign": lambda x, value: paddle.assign(value, x),
+    "a view": lambda x, value: x[:].copy_(value, False),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_teacher_whose_weights_are_swapped_in_keeps_them(name):
+    def compute(model, hidden, labels):
+        weight = model.lm_head.weight
+        with paddle.no_grad():
+            own = weight.clone()
+            WRITES[name](weight, own * 3)
+            teacher = model.lm_head(hidden) / 2
+            WRITES[name](weight, own)
+        return masked_mean(model.lm_head(hidden), labels) * masked_mean(teacher, labels)
+
+    assert_honoured(Plain(compute), "in-place change")
+
+
+def frozen_meanwhile(model, hidden, labels):
+    model.lm_head.weight.stop_gradient = True
+    logits = model.lm_head(hidden)
+    model.lm_head.weight.stop_gradient = False
+    return masked_mean(logits, labels) + masked_mean(model.lm_head(hidden * 2), labels)
+
+
+def reused_index(model, hidden, labels):
+    with paddle.no_grad():
+        index = paddle.arange(LENGTH)
+        logits = model.lm_head(hidden).index_select(index, 1)
+        index[0] = 3
+    return masked_mean(-logits, labels) * hidden.sum()
+
+
+def in_a_thread(model, hidden, labels):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(masked_mean, model.lm_head(hidden), labels).result()
+
+
+@pytest.mark.parametrize(
+    ("compute", "words"), [(frozen_meanwhile, "stop_gradient"), (reused_index, "in-place change")]
+)
+def test_logits_are_those_of_the_moment_of_their_matmul(compute, words):
+    assert_honoured(Plain(compute), words)
+
+
+def test_a_loss_in_another_thread_gets_real_logits():
+    model = Plain(in_a_thread)
+    expected = step(model, batch())
+    with patched(model):
+        assert_same(step(model, batch()), expected)
+
+
+RAW_SINE, RAW_SCALE = paddle._C_ops.sin, paddle._C_ops.scale_
+
+
 def changed_in_place(model, hidden, labels):
     hidden = hidden * 1
     logits = model.lm_head(hidden)
-    hidden.scale_(2)
+    RAW_SCALE(hidden, 2.0, 0.0, True)
     return masked_mean(logits, labels)
 
 
@@ -227,7 +288,9 @@ def late_hook(model, hidden, labels):
     return masked_mean(logits, labels), hooked(model, logits)
 
 
-RAW_SINE = paddle._C_ops.sin
+def late_hook_on_real_logits(model, hidden, labels):
+    logits = model.lm_head(hidden)
+    return masked_mean(logits, labels), logits.argmax(-1), hooked(model, logits)
 
 
 @pytest.mark.parametrize(
@@ -236,8 +299,10 @@ RAW_SINE = paddle._C_ops.sin
         (lambda m, h, y: RAW_SINE(m.lm_head(h)), r"compiled function.*sin\(\)"),
         (changed_in_place, "changed in place"),
         (late_hook, "register_hook"),
+        (late_hook_on_real_logits, "register_hook"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:paddle_tp.patch")
 def test_what_cannot_be_honoured_is_an_error_that_names_patch(compute, words):
     model = Plain(compute)
     with patched(model), pytest.raises(TypeError, match=rf"paddle_tp\.patch.*{words}"):

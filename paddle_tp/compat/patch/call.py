@@ -1,6 +1,7 @@
 """The state of one call of a patched model."""
 
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from paddle import Tensor
@@ -50,6 +51,7 @@ class Call:
     training: bool = True
     step: Step | None = None
     has_deferred: bool = False
+    products: list[weakref.ref[Any]] = field(default_factory=list)  # the deferred matmuls
     losses: int = 0  # fused so far
     # The result, argument and group of fleet's latest copy into a tensor-parallel region.
     copied: tuple[Tensor, Tensor, Any] | None = None

@@ -57,11 +57,16 @@ def is_adapted(criterion: Any) -> bool:
             if (getattr(config, split, None) or 1) > 1:
                 return False
     loss = criterion.loss_func
+    return is_plain(loss) and (
+        loss.ignore_index == _PADDLE_IGNORE_INDEX or not _has_own_index(criterion)
+    )
+
+
+def is_plain(loss: Any) -> bool:
+    """Whether this layer gives each token's cross entropy, and does nothing else."""
     if type(loss) not in (paddle.nn.CrossEntropyLoss, ParallelCrossEntropy):
         return False
     if "forward" in vars(loss) or has_hooks(loss):
-        return False
-    if _has_own_index(criterion) and loss.ignore_index != _PADDLE_IGNORE_INDEX:
         return False
     return type(loss) is ParallelCrossEntropy or (
         loss.weight is None
@@ -95,7 +100,7 @@ def formers_factors(config: Any, output: tuple[Any, ...]) -> Factors:
     hidden, weight, bias, transpose_y = output
     ranks = tensor_parallel_group()
     if config.sequence_parallel:
-        hidden = collectives.gather(hidden, ranks)
+        hidden = collectives.gather_tokens(hidden, ranks)
     group = ranks if weight.is_distributed else None
     gathered = group is not None and not config.tensor_parallel_output
     sizes = (weight.shape[0],) * group.nranks if group and gathered else None

@@ -15,6 +15,7 @@ from paddle_tp._paddle.sites import current_modes
 from paddle_tp.compat.patch import containers
 from paddle_tp.compat.patch.factors import Factors
 from paddle_tp.compat.patch.interception import suspended
+from paddle_tp.compat.patch.operands import Operands
 from paddle_tp.compat.patch.report import Report
 from paddle_tp.compat.patch.rules import COMMUTATIVE, RULES
 
@@ -52,7 +53,7 @@ class DeferredLogits:
 
     __slots__ = (
         *("__weakref__", "_children", "_factors", "_make", "_modes", "_parents", "_real"),
-        *("_versions", "origins"),
+        *("_factor_states", "_operands", "origins"),
     )
     _children: "list[weakref.ref[DeferredLogits]]"
     _factors: Factors
@@ -60,7 +61,8 @@ class DeferredLogits:
     _modes: Callable[[], Any]
     _parents: "Sequence[DeferredLogits]"
     _real: Tensor | None
-    _versions: list[tuple[Tensor, int]]
+    _factor_states: list[Operands]  # its own, then its ancestors'
+    _operands: Operands  # of `_make`
     origins: Sequence[Origin]
 
     def __init__(
@@ -69,14 +71,16 @@ class DeferredLogits:
         make: Callable[[], Tensor],
         origins: Sequence[Origin],
         parents: "Sequence[DeferredLogits]" = (),
+        arguments: Sequence[Any] = (),
     ) -> None:
         self._factors = factors if paddle.is_grad_enabled() else factors.detached()
         self._make, self._modes, self._real = make, current_modes(), None
         self._parents, self._children, self.origins = parents, [], origins
-        self._versions = [(x, x.inplace_version) for x in factors.tensors]
+        self._operands = Operands(x for x in arguments if issubclass(type(x), Tensor))
+        self._factor_states = [Operands(factors.tensors)]
         for parent in parents:
             parent._children.append(weakref.ref(self))
-            self._versions += parent._versions
+            self._factor_states += parent._factor_states
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -92,6 +96,11 @@ class DeferredLogits:
         return id(self)
 
     def __getattr__(self, name: str) -> Any:
+        if name in _WATCHERS and self.is_taken:
+            raise UnfusableError(
+                f"paddle_tp.patch has fused these logits' loss, so no gradient reaches them "
+                f"for {name}. Call it before the loss, or undo the patch."
+            )
         if self._real is not None:
             return getattr(self._real, name)
         if name in _DESCRIPTIONS:
@@ -117,19 +126,28 @@ class DeferredLogits:
     def is_taken(self) -> bool:
         return any(origin.taken for origin in self.origins)
 
+    @property
+    def is_made(self) -> bool:
+        return self._real is not None
+
     def made(self, cause: str) -> Tensor:
         """The real logits, from the very calls that the model made."""
         if self._real is None:
             self._check_current(cause)
-            if self.is_taken and cause in _WATCHERS:
-                raise UnfusableError(
-                    f"paddle_tp.patch has fused these logits' loss, so no gradient reaches them "
-                    f"for {cause}. Call it before the loss, or undo the patch."
-                )
             for origin in self.origins:
                 origin.report.note_made(f"the model applies {cause} to them", origin.taken)
             self._replay()
         return self._real
+
+    def before_write(self, target: Tensor) -> None:
+        """Make the logits now, if they or a later stand-in's depend on what `target` holds."""
+        if self._real is not None or any(origin.stale for origin in self.origins):
+            return
+        if self._operands.overlap(target) or self._factor_states[0].overlap(target):
+            self.made("an in-place change of the inputs that lead")
+        for reference in self._children:
+            if (child := reference()) is not None:
+                child.before_write(target)
 
     def _replay(self) -> None:
         """All related stand-ins become real together, so that in-place changes act as in Paddle."""
@@ -137,7 +155,13 @@ class DeferredLogits:
             parent._replay()
         if self._real is not None:
             return
-        with suspended(), self._modes():
+        if self._operands.were_written:
+            raise UnfusableError(
+                "paddle_tp.patch deferred logits, and the model needs them after a tensor that "
+                "they are made from had been changed in place."
+            )
+        factors = self._factor_states[0]
+        with suspended(), self._modes(), self._operands.switched_back(), factors.switched_back():
             self._real = self._make()
         self._make, self._parents = Tensor, ()  # lets go of the arrays in between
         for reference in self._children:
@@ -147,7 +171,7 @@ class DeferredLogits:
     def _check_current(self, cause: str) -> None:
         if any(origin.stale for origin in self.origins):
             problem = "after their loss's backward pass, when the weights may have changed"
-        elif any(x.inplace_version != version for x, version in self._versions):
+        elif any(state.were_written for state in self._factor_states):
             problem = "after their hidden states, weight or bias had been changed in place"
         else:
             return
@@ -190,6 +214,9 @@ def factors_of(value: Any) -> Factors | None:
     if not is_deferred(value) or value._real is not None:
         return None
     value._check_current("the model")
+    if any(state.were_switched for state in value._factor_states):
+        value.made("a change of stop_gradient on the inputs that lead")
+        return None
     return value._factors
 
 
@@ -205,14 +232,23 @@ def apply(
         with suspended():
             factors = _by_rule(name, function, args, kwargs, len(parents))
         if factors is not None:
-            return derive(factors, make, parents)
+            return derive(factors, make, parents, _flat((*args, *kwargs.values())))
     return make()
 
 
 def derive(
-    factors: Factors, make: Callable[[], Tensor], parents: Sequence[DeferredLogits]
+    factors: Factors,
+    make: Callable[[], Tensor],
+    parents: Sequence[DeferredLogits],
+    arguments: Sequence[Any] = (),
 ) -> DeferredLogits:
-    return DeferredLogits(factors, make, [o for z in parents for o in z.origins], parents)
+    origins = [origin for z in parents for origin in z.origins]
+    return DeferredLogits(factors, make, origins, parents, arguments)
+
+
+def _flat(arguments: Sequence[Any]) -> list[Any]:
+    """An index may be a tuple of tensors."""
+    return [x for each in arguments for x in (each if type(each) is tuple else [each])]
 
 
 def with_real_logits(

@@ -45,7 +45,7 @@ def _column_parallel(call: Call, stock: Function, head: Any, *args: Any, **kwarg
     sliced = head.sequence_parallel
     if getattr(config, "gpt_model_use_experimental_version", False):
         sliced, gathered = True, False
-    hidden = collectives.gather(given["input_"], group) if sliced else given["input_"]
+    hidden = collectives.gather_tokens(given["input_"], group) if sliced else given["input_"]
     settings = {"transpose_y": False, "group": group, "gathered": gathered}
     return defer_head(lambda: real()[0], hidden, weight, head.bias, **settings), None
 
@@ -56,7 +56,7 @@ def _language_loss(call: Call, stock: Function, loss: Any, logits: Any, labels: 
         hidden, weight, bias = logits
         group = tensor_parallel_group() if weight.is_distributed else None
         if loss.config.sequence_parallel:
-            hidden = collectives.gather(hidden, group, 1)
+            hidden = collectives.gather_tokens(hidden, group, 1)
         gathered = not loss.enable_parallel_cross_entropy
         logits = defer_head(
             None, hidden, weight, bias, transpose_y=True, group=group, gathered=gathered

@@ -82,11 +82,10 @@ class Fusion:
         return result
 
     def _returned(self, logits: DeferredLogits) -> Tensor | None:
-        z = deferred.factors_of(logits)
         predicts = logits.is_taken or trainer_log.is_predicting()
         if self.options.eval_logits == "ids" and not self.model.training and predicts:
             return _ids(logits)
-        return None if z is not None and logits.is_taken else logits.made("its return")
+        return None if logits.is_taken and not logits.is_made else logits.made("its return")
 
 
 def _ids(logits: DeferredLogits) -> Tensor:

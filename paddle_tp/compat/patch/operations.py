@@ -83,6 +83,11 @@ def _watch_everything(edits: Edits) -> None:
         stock = vars(Tensor).get(name)
         if stock is not None and not hasattr(stock, _MARK):
             edits.set(Tensor, name, _honouring(name, stock))
+    for owner, name in sites.WRITING_METHODS:
+        if stock := vars(owner).get(name):
+            edits.set(owner, name, _honouring(name, stock))
+    data = inspect.getattr_static(Tensor, "data")
+    edits.set(Tensor, "data", property(data.__get__, _honouring("data", data.__set__)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -91,7 +96,7 @@ def _intercepting(stock: Function, handler: Function) -> Function:
     def intercept(*args: Any, **kwargs: Any) -> Any:
         call = current()
         if call is None or in_static_graph():
-            return stock(*args, **kwargs)
+            return deferred.apply("a function in another thread or a PyLayer", stock, args, kwargs)
         return handler(call, stock, *args, **kwargs)
 
     vars(intercept)[_MARK] = True
@@ -101,7 +106,18 @@ def _intercepting(stock: Function, handler: Function) -> Function:
 @functools.lru_cache(maxsize=8192)
 def _honouring(name: str, stock: Function) -> Function:
     """`stock`, for arguments among which there may be stand-ins."""
-    return lambda *args, **kwargs: deferred.apply(name, stock, args, kwargs)
+    if (position := sites.written_argument(name)) is None:
+        return lambda *args, **kwargs: deferred.apply(name, stock, args, kwargs)
+
+    def write(*args: Any, **kwargs: Any) -> Any:
+        call, target = current(), args[position] if position < len(args) else None
+        if call is not None and issubclass(type(target), Tensor):
+            for reference in call.products:
+                if (logits := reference()) is not None:
+                    logits.before_write(target)
+        return deferred.apply(name, stock, args, kwargs)
+
+    return write
 
 
 def _static_call(call: InterceptedCall, stock: Function, *args: Any, **kwargs: Any) -> Any:

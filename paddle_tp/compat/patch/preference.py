@@ -112,8 +112,8 @@ def _nlp_logps(stock: Function, options: PatchOptions) -> Function:
         given = signature.bind(*args, **kwargs).arguments
         self, output, first, second, spans, *rest = given.values()
         config = self.config
-        if (logits := _unmade(output, config)) is None:
-            with swapped(config, **{SWITCH: False}):  # a reference model that made its logits
+        if not _is_unchanged(self.logprobs) or (logits := _unmade(output, config)) is None:
+            with swapped(config, **{SWITCH: False}):  # a reference model may have made its logits
                 return deferred.with_real_logits("a preference loss", stock, args, kwargs)
         labels, spans = first + second, spans[0] if spans.ndim == 3 else spans
         packed = getattr(config, _SPARSE, False)
@@ -142,7 +142,7 @@ def _formers_logps(stock: Function, options: PatchOptions) -> Function:
         output = given["logits"]
         if given.get("hidden_states") is not None:
             output = tuple(given[name] for name in factors)
-        if (logits := _unmade(output, self.config)) is None:
+        if not _is_unchanged(self.loss_func) or (logits := _unmade(output, self.config)) is None:
             return stock(*args, **kwargs)
         losses = -_log_probs(logits, labels, labels != _NO_LABEL, options)
         if self.use_filtered_label_loss:  # it picks tokens from the first row, by flat index
@@ -152,6 +152,10 @@ def _formers_logps(stock: Function, options: PatchOptions) -> Function:
             return stock(*bound.args, **bound.kwargs)
 
     return logps
+
+
+def _is_unchanged(loss: Any) -> bool:
+    return criteria.is_plain(loss) and loss.ignore_index == _NO_LABEL
 
 
 def _as_given(table: Tensor, labels: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import FrameType
@@ -53,12 +54,18 @@ def defer_head(
     if gathered and group is not None:
         widths = tuple(collectives.sizes_of_parts(weight, group, int(not transpose_y), sizes)[1])
     factors = make_factors(hidden, weight, bias, transpose_y, group, widths)
-    return factors.multiplied() if call is None else stand_in(call, factors, make)
+    return factors.multiplied() if call is None else stand_in(call, factors, make, [hidden])
 
 
-def stand_in(call: Call, factors: Factors, make: Callable[[], Tensor] | None) -> DeferredLogits:
+def stand_in(
+    call: Call, factors: Factors, make: Callable[[], Tensor] | None, arguments: Sequence[Any] = ()
+) -> DeferredLogits:
+    """`arguments` are those from which `make` computes the logits."""
     call.watch_everything()
-    return DeferredLogits(factors, make or factors.multiplied, [Origin(call.report)])
+    origins = [Origin(call.report)]
+    logits = DeferredLogits(factors, make or factors.multiplied, origins, (), arguments)
+    call.products.append(weakref.ref(logits))
+    return logits
 
 
 def matmul(call: Call, stock: Function, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +114,7 @@ def _product(
         # The fused head sums the hidden gradient over the ranks, which the model would do again.
         x = copied[1] if copied else _with_share_of_gradient(x, group.nranks)
     factors = make_factors(x, weight, bias, transpose_y, group if is_shard else None, None)
-    return stand_in(call, factors, functools.partial(stock, *args, **kwargs))
+    return stand_in(call, factors, functools.partial(stock, *args, **kwargs), args or [x])
 
 
 def _is_matrix_product(x: Any, weight: Any, bias: Any, transpose_y: bool) -> bool:
