@@ -26,6 +26,7 @@ from paddle_tp._paddle.autograd import (
     needs_gradient,
     refuse_second_backward,
 )
+from paddle_tp._paddle.modes import without_amp
 from paddle_tp._paddle.tensors import is_nonzero
 from paddle_tp.head.core.loop import Differentiable
 from paddle_tp.head.core.sources import LinearSource, PairSource, StoredSource
@@ -65,7 +66,8 @@ def loss(plan: Plan, objective: Differentiable) -> tuple[Tensor, Array]:
         call.forward, call.backward, _inputs(plan), save_inputs=call.recomputes
     )
     if isinstance(call, _PerToken):
-        result = refuse_second_backward(result.reshape(plan.shape))
+        with without_amp():  # at O2 with use_promote=False, even a reshape rounds its input
+            result = refuse_second_backward(result.reshape(plan.shape))
     return result, call.results
 
 

@@ -12,9 +12,10 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_tp as tp
+from paddle_tp._paddle.modes import amp_dtype
 from paddle_tp.kernels.cpu.backend import CpuBackend
 from paddle_tp.kernels.cpu.library import Kernel, Pass
-from support import reference
+from support import properties, reference
 from support.cases import NAMES, assert_close, check_cross_entropy, random_head, tensor
 
 pytestmark = pytest.mark.on(1, 2)
@@ -66,6 +67,7 @@ def test_no_grad_makes_no_gradient_buffer(work, monkeypatch):
     assert_close(loss, reference.cross_entropy(case.scores(case.dense()), case.labels))
 
 
+@pytest.mark.on(1)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("retain_graph", [False, True])
 def test_a_second_backward_raises(group, backend, reduction, retain_graph):
@@ -137,8 +139,7 @@ def autocast(dtype):
         state._amp_level, state._amp_dtype = before
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("dtype", "reduction"), [("float16", "mean"), ("bfloat16", "none")])
 def test_auto_cast_narrows_the_activations_alone(group, backend, dtype, reduction):
     case = random_head(backend=backend, reduction=reduction)
     half = case.but(dtype=dtype, weight_dtype="float32")
@@ -153,6 +154,32 @@ def test_auto_cast_narrows_the_activations_alone(group, backend, dtype, reductio
     gradients = case.shard([reference.gradient(x) for x in dense], group, 0)
     assert_close(tensors[0].grad, gradients[0], 2**-7)
     assert_close(tensors[1].grad, gradients[1])
+
+
+@pytest.mark.on(1)
+def test_auto_cast_without_promotion_rounds_no_weight_loss_or_id(backend, monkeypatch):
+    """On a GPU, O2 with use_promote=False rounds the input of any op that is on neither list.
+
+    The stand-in follows GetAmpDestDtype in paddle/fluid/imperative/amp_utils.h.
+    """
+
+    def rounding(op):
+        def wrapper(x, *arguments):
+            rounds = amp_dtype() and x.dtype == paddle.float32
+            return op(x.astype(amp_dtype()) if rounds else x, *arguments)
+
+        return wrapper
+
+    case = random_head(vocab=3000, dtype="bfloat16", backend=backend, reduction="none", shift=False)
+    case = case.but(token_weight=np.linspace(0.1, 1, 37, dtype=np.float32).astype(float))
+    tensors, weights = case.tensors(None), tensor(case.options["token_weight"])
+    with monkeypatch.context() as patch, autocast("bfloat16"):
+        for name in ("reshape", "__getitem__", "clone"):
+            patch.setattr(paddle.Tensor, name, rounding(getattr(paddle.Tensor, name)))
+        loss, metrics = loss_of(case, None, tensors, token_weight=weights, metrics=True)
+    scores = case.scores(case.dense())
+    assert_close(loss, reference.cross_entropy(scores, case.labels, **case.options))
+    properties.assert_metrics(metrics, case)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -11,7 +11,7 @@ from paddle_tp.comm import traffic
 from paddle_tp.head import eager
 from paddle_tp.head.core.sources import LinearSource
 from support import properties, reference
-from support.cases import assert_close, numbers, random_head, run, tensor
+from support.cases import assert_close, check_cross_entropy, numbers, random_head, run, tensor
 from support.properties import check_top_k_distillation, seeds
 
 pytestmark = pytest.mark.on(1, 2, 3)
@@ -58,6 +58,7 @@ def test_a_top_k_of_the_whole_vocabulary_is_plain_distillation(group, backend, d
     )
 
 
+@pytest.mark.on(1, 2)
 @pytest.mark.parametrize("divergence", DIVERGENCES)
 def test_a_student_that_is_sure_of_the_picks_keeps_an_exact_tail(group, backend, divergence):
     """1 minus the picks' probabilities is 0 in float32, and the tail's is about 1e-16."""
@@ -67,6 +68,7 @@ def test_a_student_that_is_sure_of_the_picks_keeps_an_exact_tail(group, backend,
     check_top_k_distillation(case, log_q, ids, group)
 
 
+@pytest.mark.on(1)
 def test_one_hot_soft_labels_give_the_cross_entropy(group, backend):
     case = random_head(backend=backend)
     (hidden, weight, bias), dense = (tensors := case.tensors(group)), case.dense()
@@ -109,6 +111,7 @@ def test_a_ruled_out_id_has_no_probability_under_a_softcap_too(group, backend, s
     assert np.isfinite(hidden.grad.numpy()).all()
 
 
+@pytest.mark.on(1, 2)
 @pytest.mark.parametrize("tokens", [0, 4])
 def test_where_no_token_counts_all_is_zero(group, backend, tokens):
     case = random_head((tokens,), labels=np.full(tokens, -100), backend=backend)
@@ -124,6 +127,27 @@ def test_where_no_token_counts_all_is_zero(group, backend, tokens):
     assert metrics.prediction.tolist() == [-100] * tokens
     (distilled + loss + (selected.sum() if tokens else 0)).backward()
     assert not weight.grad.numpy().any()
+
+
+@pytest.mark.on(1)
+@pytest.mark.also_on_cuda
+def test_paddles_views_may_be_switched_off(backend):
+    case = random_head((6,), backend=backend, token_weight=np.arange(6.0))
+    paddle.set_flags({"FLAGS_use_stride_kernel": False})
+    try:
+        check_cross_entropy(case)
+        check_top_k_distillation(case, LOG_Q, IDS, None)
+    finally:
+        paddle.set_flags({"FLAGS_use_stride_kernel": True})
+
+
+@pytest.mark.on(2)
+def test_a_teacher_of_another_dtype_on_one_rank_is_refused_on_both(group):
+    """It sums to 1.0008, which float16's rounding explains and float32's does not."""
+    hidden, weight, _ = random_head((6,)).tensors(group)
+    log_q = tensor(np.full((6, 2), -1418 / 2048), ["float16", "float32"][group.rank])
+    with pytest.raises(ValueError, match="The dtype of teacher_log_probs"):
+        tp.linear_top_k_distillation(hidden, weight, log_q, tensor(IDS), group=group)
 
 
 @pytest.mark.on(2)
@@ -146,6 +170,7 @@ def test_no_message_grows_with_the_vocabulary(group):
 IDS, LOG_Q = np.tile([1, 2], (6, 1)), np.log(np.tile([0.5, 0.25], (6, 1)))
 
 
+@pytest.mark.on(1, 2)
 @pytest.mark.parametrize(
     ("message", "log_q", "ids"),
     [

@@ -37,11 +37,11 @@ class Metrics:
 
 def eager_metrics(plan: Plan, results: Array) -> Metrics:
     count = paddle.full([], len(plan.tokens.rows), "int64")
-    prediction = predicted_ids(plan, results, MetricRows._fields.index("prediction"))
-    if not len(plan.tokens.rows):
-        zero = paddle.zeros([], sum_dtype(dtype_name(plan.heads[0].hidden)))
-        return Metrics(count, zero, zero.clone(), prediction)
     with without_amp():
+        prediction = predicted_ids(plan, results, MetricRows._fields.index("prediction"))
+        if not len(plan.tokens.rows):
+            zero = paddle.zeros([], sum_dtype(dtype_name(plan.heads[0].hidden)))
+            return Metrics(count, zero, zero.clone(), prediction)
         row = named(MetricRows, plan.backend.to_tensor(results))
         right = row.prediction.astype("int64") == as_tensor(plan, plan.tokens.labels)
         return _means(count, right, row.entropy, prediction)

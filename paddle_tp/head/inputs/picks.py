@@ -20,12 +20,22 @@ class Picks:
     @classmethod
     def of(cls, ids: np.ndarray, empty: np.ndarray) -> "Picks":
         ids, places = np.where(empty, -1, ids), np.arange(ids.shape[1])
-        order = np.argsort(ids, 1, kind="stable")
-        starts_run = np.diff(np.take_along_axis(ids, order, 1), axis=1, prepend=-2) != 0
-        run_start = np.maximum.accumulate(np.where(starts_run, places, 0), 1)
-        slots = np.empty_like(order)
-        np.put_along_axis(slots, order, np.take_along_axis(order, run_start, 1), 1)
-        return cls(np.where(slots == places, ids, -1), np.where(empty, -1, slots))
+        # A GPU waits for this. Most tokens have no repeat, which a plain sort shows quickly.
+        ordered, slots = np.sort(ids, 1), np.tile(places, (len(ids), 1))
+        repeats = ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any(1)
+        slots[repeats] = _first_slots(ids[repeats])
+        ids[slots != places], slots[empty] = -1, -1
+        return cls(ids, slots)
+
+
+def _first_slots(ids: np.ndarray) -> np.ndarray:
+    """For each slot, the first one of its row that has the same id."""
+    order = np.argsort(ids, 1, kind="stable")
+    starts_run = np.diff(np.take_along_axis(ids, order, 1), axis=1, prepend=-2) != 0
+    run_start = np.maximum.accumulate(np.where(starts_run, np.arange(ids.shape[1]), 0), 1)
+    slots = np.empty_like(order)
+    np.put_along_axis(slots, order, np.take_along_axis(order, run_start, 1), 1)
+    return slots
 
 
 @dataclass(frozen=True)

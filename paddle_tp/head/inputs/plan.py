@@ -193,6 +193,7 @@ def _needs_only_softmax(call: HeadCall) -> bool:
 def _facts(call: HeadCall) -> dict[str, object]:
     head, first = call.heads[0], int(call.options.sharding.sequence_parallel)
     shape = list(head.hidden.shape)[first : -1 if head.stored else None]
+    teacher = call.targets.teacher_log_probs  # its dtype decides whether a sum above 1 is refused
     return call.options.shared() | {
         **{k: v for each in call.heads[1:] for k, v in each.scoring.shared(each.prefix).items()},
         f"{head.hidden_name}'s shape": shape,
@@ -200,6 +201,7 @@ def _facts(call: HeadCall) -> dict[str, object]:
         "Which inputs need a gradient": [needs_gradient(x) for x in head.tensors],
         "The labels' shape": call.targets.shape,
         "The ids' shape": None if call.targets.ids is None else list(call.targets.ids.shape),
+        "The dtype of teacher_log_probs": None if teacher is None else dtype_name(teacher),
     }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle.modes import dtype_name
+from paddle_tp._paddle.modes import dtype_name, without_amp
 from paddle_tp._paddle.tensors import FLOATS, INTEGERS, cast, check_tensor, sum_dtype
 from paddle_tp.head.inputs.options import Counting, Options
 from paddle_tp.head.inputs.tokens import Tokens, select_tokens
@@ -132,32 +132,37 @@ class Targets:
         ids = ids.reshape(-1, ids.shape[-1])
         if log_probs is None:
             return replace(tokens, ids=ids[tokens.rows + counting.shift])
-        log_probs = log_probs.astype(np.float64).reshape(ids.shape)
-        return tokens.with_teacher(ids, log_probs, counting.ignore_index)
+        return tokens.with_teacher(ids, log_probs.reshape(ids.shape), counting.ignore_index)
 
 
 def read_together(tensors: Sequence[Tensor | None]) -> list[np.ndarray | None]:
     """Integers as int64 and the rest as floats, in one copy, since each one stalls a GPU."""
     arrays: list[np.ndarray | None] = []
-    parts: dict[int, Tensor] = {}
-    for i, x in enumerate(tensors):
-        if x is None:
-            arrays.append(None)
-            continue
-        dtype = "int64" if dtype_name(x) in INTEGERS else sum_dtype(dtype_name(x))
-        arrays.append(np.empty(x.shape, dtype))
-        if 0 not in x.shape:
-            parts[i] = cast(x.detach(), dtype).reshape([-1]).contiguous()
-    if len(parts) > 1:
-        # A view in another dtype misplaces the start of a slice, so it is taken of a copy.
-        words = paddle.concat([part.clone().view("int32") for part in parts.values()]).numpy()
-    else:
-        words = next((part.numpy().view(np.int32) for part in parts.values()), np.zeros(0))
+    parts = []
+    with without_amp():
+        for x in tensors:
+            if x is None:
+                arrays.append(None)
+                continue
+            dtype = "int64" if dtype_name(x) in INTEGERS else sum_dtype(dtype_name(x))
+            arrays.append(np.empty(x.shape, dtype))
+            if 0 not in x.shape:
+                parts.append(cast(x.detach(), dtype).reshape([-1]).contiguous())
+        words = _read_words(parts) if parts else np.zeros(0)
     for array in arrays:
         if array is not None and array.size:
             own = array.reshape(-1).view(np.int32)
             own[:], words = words[: own.size], words[own.size :]
     return arrays
+
+
+def _read_words(parts: Sequence[Tensor]) -> np.ndarray:
+    """Their bits, end to end, as int32. Where Paddle's views are switched off, each is a copy."""
+    flag = "FLAGS_use_stride_kernel"
+    if len(parts) == 1 or not paddle.get_flags(flag)[flag]:
+        return np.concatenate([part.numpy().view(np.int32) for part in parts])
+    # A view in another dtype misplaces the start of a slice, so it is taken of a copy.
+    return paddle.concat([part.clone().view("int32") for part in parts]).numpy()
 
 
 def matches(shape: Sequence[int], other: Sequence[int]) -> bool:

@@ -80,10 +80,11 @@ class Tokens:
 
     def with_teacher(self, ids: np.ndarray, log_probs: np.ndarray, empty: int) -> "Tokens":
         """Both are [all tokens, K]. A token whose slots are all `empty` no longer counts."""
-        kept = (ids[self.rows] != empty).any(1)
+        is_empty = ids == empty
+        kept = ~is_empty.all(1)[self.rows]
         rows = self.rows[kept]
         tokens = replace(self, rows=rows, labels=self.labels[kept], weight=self.weight[kept])
-        log_probs = np.where(ids[rows] == empty, -np.inf, log_probs[rows])
+        log_probs = np.where(is_empty, -np.inf, log_probs)[rows].astype(np.float64)
         return replace(tokens, ids=ids[rows], teacher_log_probs=log_probs)
 
     def facts(self) -> dict[str, object]:
