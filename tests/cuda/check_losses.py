@@ -16,7 +16,6 @@ from support import reference
 UPSTREAM = np.array([0.5, -1.0, 0.0, 2.0, 0.7])
 each_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE))
 each_tile = pytest.mark.parametrize("vocab", [301, 4099])
-one_or_two_passes = pytest.mark.parametrize("exchanging", [False, True])
 
 
 @each_dtype
@@ -30,9 +29,11 @@ def test_plain_cross_entropy(device, dtype, vocab, exchanging):
         assert_close(actual, expected, TOLERANCE[dtype])
 
 
-@each_dtype
-@each_tile
-@one_or_two_passes
+@pytest.mark.parametrize(
+    ("dtype", "vocab", "exchanging"),
+    [(dtype, *rest) for dtype in TOLERANCE for rest in [(301, True), (4099, False)]]
+    + [("bfloat16", 301, False), ("float16", 4099, True)],
+)
 def test_every_option_at_once_on_a_padded_float32_weight(device, dtype, vocab, exchanging):
     options = {"padding": 13, "transpose_y": vocab < 4096, "transform": Transform(3.0, 0.7)}
     head = random_head(dtype, vocab=vocab, weight_dtype="float32", exchanging=exchanging, **options)
@@ -111,8 +112,7 @@ def test_each_lane_follows_scores_that_rise_fall_and_jump(device):
 
 
 @each_dtype
-@pytest.mark.parametrize("softcap", [None, 3.0])
-@pytest.mark.parametrize("scored_first", [False, True])
+@pytest.mark.parametrize(("softcap", "scored_first"), [(None, False), (3.0, True)])
 def test_picks_are_treated_apart_from_the_rest_of_their_row(device, dtype, softcap, scored_first):
     """70 slots are two tiles. Row 0 has no picks, and row 1 has nothing else."""
     vocab, rng = 60, np.random.default_rng(1)

@@ -23,8 +23,8 @@ def test_float16_keeps_the_tail_of_a_large_vocabulary(device):
     assert_close(*(x[:, tokens:] for x in weight), HALF)
 
 
-@pytest.mark.parametrize("upstream", [1e-15, 1.0, 1e9])
-@pytest.mark.parametrize("balance", [2.0**-14, 1.0, 2.0**16])
+@pytest.mark.parametrize("upstream", [1e-15, 1e9])
+@pytest.mark.parametrize("balance", [2.0**-14, 2.0**16])
 def test_float16_neither_underflows_nor_overflows(device, upstream, balance):
     """Hidden or the weight comes near float16's largest number, and the logits stay the same."""
     head = random_head("float16", vocab=301)

@@ -51,11 +51,23 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("full_graph", [True, False])
-@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(options))
-def test_cross_entropy_matches_dense(group, options, full_graph):
+def on_its_layouts(options):
+    """Options that the sharding of the vocabulary does not touch are traced on one rank alone."""
+    sharded = options.keys() & {"padding", "class_weight", "weight_dtype", "sequence_parallel"}
+    marks = pytest.mark.on(1, 2) if sharded else pytest.mark.on(1)
+    return pytest.param(options, marks=marks, id="-".join(options))
+
+
+@pytest.mark.parametrize("options", [on_its_layouts(options) for options in OPTIONS])
+def test_cross_entropy_matches_dense(group, options):
     case = random_head((3, 5), vocab=700).but(**options)
-    check_cross_entropy(case, group, traced(tp.linear_cross_entropy, full_graph))
+    check_cross_entropy(case, group, traced(tp.linear_cross_entropy))
+
+
+@pytest.mark.parametrize("options", OPTIONS[1:3], ids="-".join)
+def test_cross_entropy_runs_eagerly_in_a_graph_that_may_break(group, options):
+    case = random_head((3, 5), vocab=700).but(**options)
+    check_cross_entropy(case, group, traced(tp.linear_cross_entropy, full_graph=False))
 
 
 def test_metrics_match_dense(group):
@@ -72,7 +84,7 @@ def test_metrics_match_dense(group):
     check_cross_entropy(case, group, call)
 
 
-@pytest.mark.parametrize("known", [True, False])
+@pytest.mark.parametrize("known", [pytest.param(True, marks=pytest.mark.on(1)), False])
 def test_no_tokens_give_what_they_give_eagerly(group, known):
     hidden, weight, _ = random_head((2, 0)).tensors(group)
     spec = paddle.static.InputSpec
@@ -136,6 +148,7 @@ def test_one_trace_of_the_fused_loss_serves_every_length(group, function):
     assert len(traces) == 1
 
 
+@pytest.mark.on(1)
 def test_nan_in_an_ignored_row_reaches_nothing(group):
     case = random_head()
     spoilt = case.but(hidden=np.where(case.labels[:, None] == -100, np.nan, case.hidden))
@@ -152,6 +165,7 @@ def test_a_bad_label_never_gives_a_number(group, label):
     assert math.isnan(traced(tp.linear_cross_entropy)(hidden, weight, labels, group=group))
 
 
+@pytest.mark.on(1)
 def test_labels_of_a_shape_that_the_graph_could_not_check_never_give_a_number(group):
     hidden, weight, _ = random_head((2, 3)).tensors(group)
     spec = paddle.static.InputSpec

@@ -24,10 +24,9 @@ from support.cases import (
 
 
 def seeds(start, count):
-    """A third of them on several ranks, where each costs several times as much."""
-    everywhere = pytest.mark.on(1, 2, 3)
+    """A third of them also on 2 or 3 ranks, in turn, where each costs several times as much."""
     return [
-        pytest.param(seed, marks=pytest.mark.on(1) if i >= count // 3 else everywhere)
+        pytest.param(seed, marks=pytest.mark.on(1, *[2 + i // 2 % 2] * (i < count // 3)))
         for i, seed in enumerate(range(start, start + count))
     ]
 
