@@ -58,7 +58,8 @@ def current_names():
     for module in (importlib.import_module(f"paddle_tp{name}") for name in MODULES):
         for name in module.__all__:
             path, value = f"{module.__name__}:{name}", getattr(module, name)
-            names[path] = parameters(value)
+            # Only `patch` builds a Patch, from types that are not public.
+            names[path] = None if name == "Patch" else parameters(value)
             if inspect.isclass(value):
                 names |= {f"{path}.{member}": found for member, found in members(value).items()}
     return names

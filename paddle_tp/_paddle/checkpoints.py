@@ -85,7 +85,8 @@ def generator_numbers(state: Any) -> list[Any]:
 
 def generator_state(numbers: Sequence[Any], like: Any) -> Any:
     """The reverse of `generator_numbers`, for the device of the state `like`."""
-    state = type(like).__new__(type(like))
+    kind: Any = type(like)
+    state = kind.__new__(kind)
     fields = [list(x.encode()) if isinstance(x, str) else x for x in numbers]
     state.__setstate__((like.__getstate__()[0], *fields))
     return state

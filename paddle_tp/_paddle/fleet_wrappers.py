@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 from paddle.distributed import parallel
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import dygraph_sharding_optimizer
 from paddle.distributed.fleet.meta_parallel import PipelineParallel, TensorParallel
 from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication
 from paddle.distributed.fleet.meta_parallel.sharding import (
@@ -25,6 +26,12 @@ _PLACES = {
     "broadcast of parameters": (hybrid_parallel_util, "sync_params_buffers"),
     "broadcast of inputs": (TensorParallel, "_pre_forward"),
     "exchange between stages": (p2p_communication, "_p2p_helper"),
+}
+STAGE_1_OPTIMIZERS = ("DygraphShardingOptimizer", "DygraphShardingOptimizerV2")
+_PLACES |= {
+    f"{optimizer}.{method}": (getattr(dygraph_sharding_optimizer, optimizer), method)
+    for optimizer in STAGE_1_OPTIMIZERS
+    for method in ("reduce_gradients", "step", "clear_grad")
 }
 
 

@@ -25,6 +25,7 @@ from paddle_tp.comm.unchecked import is_unchecked
 
 # On fleet's tensor-parallel group: the latest inputs, before and after fleet's broadcast.
 _BROADCAST = "paddle_tp_broadcast_inputs"
+_REDUCED = "paddle_tp_reduced"  # a flag on a parameter, and their list on their optimizer
 # A pipeline's first sends, which reach every chunk of an interleaved schedule, are compared.
 _COMPARED_SENDS = 64
 _SAMPLE = 1024  # entries of each tensor
@@ -42,6 +43,10 @@ def install(*, on_every_rank: bool = False) -> None:
     fleet_wrappers.intercept("broadcast of parameters", _broadcast_parameters)
     fleet_wrappers.intercept("broadcast of inputs", _broadcast_inputs)
     fleet_wrappers.intercept("exchange between stages", _exchange_between_stages)
+    for optimizer in fleet_wrappers.STAGE_1_OPTIMIZERS:
+        fleet_wrappers.intercept(f"{optimizer}.reduce_gradients", _reduce_to_owners)
+        fleet_wrappers.intercept(f"{optimizer}.step", _use_up_gradients)
+        fleet_wrappers.intercept(f"{optimizer}.clear_grad", _use_up_gradients)
     if on_every_rank:
         fleet_wrappers.intercept("PipelineParallel", _pipeline_parallel)
 
@@ -64,6 +69,27 @@ def check_token_slices() -> None:
                 "the model's inputs with those of the first rank. Set "
                 'strategy.hybrid_configs["mp_configs"].need_broadcast_data = False.'
             )
+
+
+def is_reduced_to_owner(parameter: Tensor) -> bool:
+    """Whether sharding stage 1 has left the true gradient only on the rank that will apply it."""
+    return getattr(parameter, _REDUCED, False)
+
+
+def _reduce_to_owners(
+    reduce: _Original, optimizer: Any, parameter_list: Any, *args: Any, **kwargs: Any
+) -> Any:
+    parameters = [x for x in flatten(parameter_list) if isinstance(x, Tensor)]
+    vars(optimizer).setdefault(_REDUCED, []).extend(parameters)
+    for parameter in parameters:
+        setattr(parameter, _REDUCED, True)
+    return reduce(optimizer, parameter_list, *args, **kwargs)
+
+
+def _use_up_gradients(method: _Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    for parameter in vars(optimizer).pop(_REDUCED, ()):
+        setattr(parameter, _REDUCED, False)
+    return method(optimizer, *args, **kwargs)
 
 
 def _takes_token_slices(model: paddle.nn.Layer) -> bool:

@@ -16,7 +16,8 @@ from paddle_tp._checks import integer
 from paddle_tp._paddle.fleet_wrappers import whole_sends
 from paddle_tp._paddle.groups import hybrid_group
 from paddle_tp._paddle.modes import device_type, dtype_name
-from paddle_tp._paddle.schedules import fleet_strategy, forget_pipeline_shapes, temporary_strategy
+from paddle_tp._paddle.optimizers import sharding_reduces_in_backward
+from paddle_tp._paddle.schedules import forget_pipeline_shapes, temporary_strategy
 from paddle_tp._paddle.tensors import check_tensor, to_host
 from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.groups import check_group, tensor_parallel_group, world_group
@@ -102,7 +103,7 @@ class Runner:
         gradients are complete, so a plain Paddle optimizer can step. Until they are cleared,
         further calls add to them.
         """
-        if _sharding_reduces_in_backward():
+        if hybrid_group().get_sharding_parallel_world_size() > 1 and sharding_reduces_in_backward():
             raise ValueError(
                 "With comm_overlap, fleet's sharding optimizer reduces the gradients during "
                 "backward, and only once a step: call train_batch."
@@ -256,14 +257,6 @@ class Runner:
 
     def _chosen(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: value for name, value in self._loss_options.items() if name in names}
-
-
-def _sharding_reduces_in_backward() -> bool:
-    configs = fleet_strategy().hybrid_configs
-    overlap = (
-        configs["sharding_configs"].comm_overlap or configs["pp_configs"].sharding_comm_overlap
-    )
-    return bool(overlap) and hybrid_group().get_sharding_parallel_world_size() > 1
 
 
 def _from_last_stages(value: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from paddle_tp._paddle.groups import Group, hybrid_group
 from paddle_tp._paddle.modes import dtype_name, has_data
 from paddle_tp._paddle.optimizers import merged_rows, sharding_reduces_in_backward, stored_rows
 from paddle_tp._paddle.tensors import FLOATS, cast, is_nonzero
-from paddle_tp.comm import transport
+from paddle_tp.comm import guards, transport
 from paddle_tp.comm.agreement import Agreement, checksum, share_objects
 from paddle_tp.comm.groups import check_group, world_group
 from paddle_tp.kernels.portable import accurate_sum
@@ -82,6 +82,11 @@ def replicas_differ(parameters: Sequence[Tensor], axis: str, group: Group) -> bo
             raise ValueError(
                 "With fleet's sharding communication overlapped, a rank holds only a part of the "
                 "averaged gradient. Clip with the optimizer's ClipGradByGlobalNorm instead."
+            )
+        if axis == "sharding" and any(map(guards.is_reduced_to_owner, parameters)):
+            raise ValueError(
+                "The sharding optimizer's reduce_gradients has left each rank the averaged "
+                "gradient of only some parameters. Clip before it, or leave it to step()."
             )
         if experts := [p.name for p in parameters if getattr(p, "no_sync", False)]:
             raise ValueError(

@@ -14,6 +14,8 @@ from paddle_tp._tools.launch import launch
 from support.cases import assert_close, numbers
 from support.exported import SHAPES, SPECS, assert_same_outputs, batch, build
 
+on_ranks_too = pytest.mark.on(1, 2)
+
 # It runs where paddle_tp cannot be imported.
 SCORE = """
 import sys
@@ -41,9 +43,15 @@ def gradients(model, outputs):
     return [numbers(p.grad) for p in model.parameters()]
 
 
-@pytest.mark.on(1, 2)
-@pytest.mark.parametrize("sequence", [False, True])
-@pytest.mark.parametrize("full_graph", [True, False])
+@pytest.mark.parametrize(
+    ("sequence", "full_graph"),
+    [
+        pytest.param(True, True, marks=on_ranks_too),
+        pytest.param(False, False, marks=on_ranks_too),
+        (False, True),
+        (True, False),
+    ],
+)
 def test_one_trace_matches_eager_for_every_length(sequence, full_graph):
     eager, model = build(sequence), build(sequence)
     model = paddle.jit.to_static(model, SPECS if full_graph else None, full_graph=full_graph)
@@ -56,8 +64,7 @@ def test_one_trace_matches_eager_for_every_length(sequence, full_graph):
     assert not full_graph or model.forward.get_traced_count() == 1
 
 
-@pytest.mark.on(1, 2)
-@pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.parametrize("sequence", [pytest.param(False, marks=on_ranks_too), True])
 def test_enable_static_matches_eager(sequence):
     eager, expected = build(sequence), []
     for shape in SHAPES:

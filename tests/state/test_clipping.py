@@ -127,6 +127,19 @@ def test_a_step_of_fleets_optimizer_takes_the_clipped_mean_gradient(split):
 
 
 @pytest.mark.on("sharding2")
+@pytest.mark.parametrize("split", [False, True])
+def test_gradients_that_sharding_has_reduced_are_refused_until_they_are_cleared(split):
+    model, optimizer = build(rate=1.0, optimizer=paddle.optimizer.SGD)
+    optimizer = distributed(optimizer, split)
+    model(tensor(WHOLE * (1 + dist.get_rank()))).square().sum().backward()
+    optimizer.reduce_gradients(model.parameters(), fleet.get_hybrid_communicate_group())
+    with pytest.raises(ValueError, match="reduce_gradients has left each rank"):
+        nn.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.clear_grad()
+    assert math.isfinite(nn.clip_grad_norm_(model.parameters(), 1.0))
+
+
+@pytest.mark.on("sharding2")
 def test_measuring_gives_the_norm_of_the_mean_and_changes_no_gradient():
     for other in (-WHOLE, WHOLE[::-1], WHOLE[:, ::-1]):  # the replicas' own norms are equal
         layer, own = layer_with([WHOLE, other][dist.get_rank()])
