@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from paddle_tp._checks import flag, integer
 from paddle_tp._paddle.modes import entry_point
+from paddle_tp._paddle.tensors import FLOATS, check_tensor, narrow
+from paddle_tp.comm import collectives, transport
 from paddle_tp.comm.grid import Layout, check_layout
+from paddle_tp.head.api.decoding import linear_sample, linear_top_k
 from paddle_tp.head.api.log_probs import LogProbs
 from paddle_tp.nn.linear import DenseTwinIsLinear
 from paddle_tp.nn.norm import DenseTwinIsLayerNorm, DenseTwinIsRMSNorm, last_axis
@@ -15,6 +19,7 @@ from paddle_tp.nn.sharded import ShardedLayer
 from paddle_tp.nn.vocabulary import Head, Table
 from paddle_tp.ops import grid
 from paddle_tp.ops.grid.embedding import embedding
+from paddle_tp.ops.linear import token_axis
 
 
 class GridLinear(DenseTwinIsLinear):
@@ -128,6 +133,45 @@ class GridLMHead(Head):
             if tied_to.layout != layout:
                 raise ValueError(f"A tied head must have its embedding's layout, {tied_to.layout}.")
         _add_bias(self, self.vocab_size, has_bias)
+
+    @entry_point
+    def sample(self, hidden: Tensor, **options: Any) -> Tensor:
+        """`linear_sample`, under its options: an id for each token, the same on every rank."""
+        ids, group = linear_sample(**self._decoding(hidden), **options), self.layout.grid.whole
+        # Each line of ranks that shares the vocabulary has drawn by itself.
+        return ids if group is None else transport.broadcast(ids, group, 0, ids.shape, "int64")
+
+    @entry_point
+    def top_k(self, hidden: Tensor, k: int, **options: Any) -> tuple[Tensor, Tensor]:
+        """`linear_top_k`, under its options: each token's k best (log_probs, ids), whole."""
+        return linear_top_k(**self._decoding(hidden), k=k, **options)
+
+    @entry_point
+    def last_hidden(self, hidden: Tensor, axis: int) -> Tensor:
+        """The hidden states of the last position along `axis`, in `layout` again.
+
+        The grid splits axis 0, so there `hidden[-1]` is only the end of this rank's block.
+        """
+        check_tensor("hidden", hidden, FLOATS)
+        axis = token_axis(hidden, axis, "axis")
+        if count := hidden.shape[axis]:
+            hidden = narrow(hidden, axis, count - 1, count)
+        hidden = self.layout.gather(hidden)
+        if not (count := hidden.shape[axis]):
+            raise ValueError(f"hidden has no last position: axis {axis} is empty.")
+        return self.layout.shard(narrow(hidden, axis, count - 1, count).squeeze(axis))
+
+    def _decoding(self, hidden: Tensor) -> dict[str, Any]:
+        """The 1D functions' arguments: all tokens, and this rank's part of the vocabulary."""
+        line, weight = self.layout.grid[self.layout.output.features], self.weight.detach()
+        with paddle.no_grad():
+            hidden = self.layout.gather(hidden)
+            for cut in reversed(self._placements["weight"].cuts):
+                if cut.group is not line:
+                    weight = collectives.gather(weight, cut.group, cut.axis, cut.sizes)
+        bias = None if self.bias is None else self.bias.detach()
+        operands = {"hidden": hidden, "weight": weight, "bias": bias}
+        return operands | {"transpose_y": self.transpose_y, "group": line}
 
     def _loss(self, hidden: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
         return grid.linear_cross_entropy(
