@@ -12,7 +12,7 @@ from paddle.nn.initializer import Assign
 import paddle_tp as tp
 from paddle_tp import nn
 from paddle_tp._tools.workloads import saved_bytes
-from paddle_tp.comm import agreement
+from paddle_tp.comm import Grid, Layout, agreement
 from paddle_tp.comm.placement import placement_of
 from paddle_tp.comm.unchecked import unchecked
 from paddle_tp.ops import embedding
@@ -99,6 +99,30 @@ def test_a_batch_first_head_refuses_a_flattened_slice_and_its_last_row(axis):
         head(hidden.flatten(0, 1), paddle.zeros([2, 6], "int64"))
     with pytest.raises(ValueError, match="with last_hidden"):
         head.sample(hidden[:, -1])
+
+
+@pytest.mark.on(2)
+@pytest.mark.parametrize("axis", "iwo")
+def test_a_grid_head_decodes_as_the_dense_one_does(group, axis):
+    layout = Layout(Grid(**{name: 1 + (name == axis) for name in "iwo"}), ("w", "i"), "o")
+    whole, weight, bias = normal((3, 4, 6), (6, 11), (11,))
+    dense = paddle.nn.Linear(6, 11, Assign(weight), Assign(bias))
+    table = nn.GridEmbedding(11, 6, Assign(weight.T.copy()), layout=layout)
+    hidden = layout.shard(tensor(whole))
+    for head, logits in (
+        (nn.GridLMHead.from_dense(dense, layout=layout), whole @ weight + bias),
+        (table.tied_head(), whole @ weight),
+    ):
+        log_probs, ids = head.top_k(hidden, 2)
+        expected = torch.tensor(logits).log_softmax(-1).topk(2)
+        assert ids.tolist() == expected.indices.tolist()
+        assert_close(log_probs, expected.values)
+    for time in (0, 1):
+        best = logits.take(-1, time).argmax(-1)
+        assert head.sample(head.last_hidden(hidden, time), top_k=1).tolist() == best.tolist()
+    paddle.seed(group.rank)
+    first, second = tp.comm.gather(head.sample(hidden, temperature=100.0)[None], group).tolist()
+    assert first == second
 
 
 @pytest.mark.parametrize("parts", [3, [4, 4], 10**12])
