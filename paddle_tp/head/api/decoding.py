@@ -187,7 +187,7 @@ class _Sample(_Decoder):
         plan, options = self.plan, self.plan.options.own
         scores = self.scores(logits)
         on_host = scores is not None and self.backend.xp is np
-        rows = self.backend.from_tensor(scores) if on_host else scores
+        rows: Array = self.backend.from_tensor(scores) if on_host else scores
         top, log_sum = self.largest(rows) if on_host else self.normaliser(logits, span)
         if (broken := np.flatnonzero(~np.isfinite((top + log_sum).numpy()))).size:
             raise ValueError(

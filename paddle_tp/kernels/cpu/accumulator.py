@@ -40,7 +40,7 @@ class TileAccumulator:
         self.totals = HeadGradients(*(None if shape is None else empty(shape) for shape in shapes))
         for total in (self.totals.hidden, self.totals.bias):
             if total is not None:
-                total[:] = 0
+                total.fill(0)
         self.dw_is_empty = True
         self.waiting: list[tuple[np.ndarray, np.ndarray | None, np.ndarray]] = []
 
@@ -65,7 +65,8 @@ class TileAccumulator:
 
     def _add_dense(self, rows: np.ndarray, gradient: TiledGradient) -> None:
         raw, hidden, parts = gradient.raw, self.projection.hidden, gradient.raw.parts
-        fields = gradient.fields | raw.sizes | self._weights() | {"db": self.totals.bias}
+        fields: Fields = gradient.fields | raw.sizes | self._weights()
+        fields["db"] = self.totals.bias
         if "dw" in fields:
             vocab_last = fields["dw"]["vocab_last"]
             fields |= {"x_t": raw.x_t} if vocab_last else {"x": padded(raw.x, hidden)}

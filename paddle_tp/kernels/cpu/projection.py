@@ -87,7 +87,7 @@ class RawLogits:
         if out.shape != self.shape:
             raise ValueError(f"Logits of shape {self.shape} do not fit {out.shape}.")
         self.values, self.vocab_last, self.made = out, True, True
-        fields = {"logits": storage(out, True)}
+        fields: Fields = {"logits": storage(out, True)}
         if len(self.x) > FEW_TOKENS:
             self._multiply(fields)
             return
