@@ -68,8 +68,10 @@ class TileAccumulator:
         fields: Fields = gradient.fields | raw.sizes | self._weights()
         fields["db"] = self.totals.bias
         if "dw" in fields:
-            vocab_last = fields["dw"]["vocab_last"]
-            fields |= {"x_t": raw.x_t} if vocab_last else {"x": padded(raw.x, hidden)}
+            if fields["dw"]["vocab_last"]:
+                fields["x_t"] = padded(raw.x.T, len(raw.x))
+            else:
+                fields["x"] = self.kernel.panels(raw.x)
         if self.totals.hidden is not None:
             fields["dx"] = aligned(parts, hidden, pitch(len(raw.x)))
         self.kernel.run(Pass.BACKWARD, parts, fields)

@@ -10,10 +10,7 @@ INLINE void NAME(add_dots)(float *out, const float *rows[STREAMS], int64_t count
     floats sums[STREAMS] = {0};
     int64_t k = 0;
     for (; k + LANES <= n; k += LANES)
-        UNROLLED (int i = 0; i < STREAMS; i++) {
-            __builtin_prefetch(rows[i] + k + STREAMS * n, 0, 2);
-            sums[i] = FMA(AT(rows[i] + k), AT(x + k), sums[i]);
-        }
+        UNROLLED (int i = 0; i < STREAMS; i++) sums[i] = FMA(AT(rows[i] + k), AT(x + k), sums[i]);
     UNROLLED (int i = 0; i < STREAMS; i++) {
         double sum = NAME(lane_sum)(sums[i]);
         for (int64_t j = k; j < n; j++) sum += rows[i][j] * x[j];
@@ -27,10 +24,7 @@ INLINE void NAME(add_multiples)(float *restrict out, const float *rows[STREAMS],
     int64_t k = 0;
     for (; count == STREAMS && k + LANES <= n; k += LANES) {
         floats sum = {0};
-        UNROLLED (int i = 0; i < STREAMS; i++) {
-            __builtin_prefetch(rows[i] + k + 16 * LINE, 0, 2);
-            sum = FMA(AT(rows[i] + k), SPLAT(x[i]), sum);
-        }
+        UNROLLED (int i = 0; i < STREAMS; i++) sum = FMA(AT(rows[i] + k), SPLAT(x[i]), sum);
         AT(out + k) += sum;
     }
     for (int i = 0; i < count; i++)

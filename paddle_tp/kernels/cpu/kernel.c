@@ -56,12 +56,16 @@ typedef void (*Pass)(const Task *task, Worker *worker, int64_t part);
 
 static const Pass *const instruction_sets[] = {passes_baseline, passes_avx2, passes_avx512};
 
+int panel_width(int set) { return set == 2 ? panel_avx512 : set ? panel_avx2 : panel_baseline; }
+
 int best_instruction_set(void) {
     if (HAS_AVX512) return 2;
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 #else
 static const Pass *const instruction_sets[] = {passes_baseline};
+
+int panel_width(int set) { return panel_baseline; }
 
 int best_instruction_set(void) { return 0; }
 #endif

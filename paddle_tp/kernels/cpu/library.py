@@ -91,6 +91,16 @@ class Kernel:
         self.level = best if level is None else min(level, best)
         self.lanes = 4 << self.level
 
+    def panels(self, values: np.ndarray) -> np.ndarray:
+        """A product's right operand, cut into runs of columns as wide as the register tile."""
+        (rows, columns), width = values.shape, self.library.panel_width(self.level)
+        whole, rest = divmod(columns, width)
+        out = aligned(pieces(columns, width), rows, width)
+        out[:whole] = values[:, : whole * width].reshape(rows, whole, width).swapaxes(0, 1)
+        if rest:
+            out[whole, :, :rest], out[whole, :, rest:] = values[:, -rest:], 0
+        return out
+
     @property
     def instruction_set(self) -> str:
         if platform.machine().lower() in ("x86_64", "amd64"):

@@ -25,7 +25,7 @@ typedef struct {
     int64_t out_stride;
     Strided a;
     const float *b;
-    int64_t b_stride, depth, add;
+    int64_t depth, add;
 } Product;
 
 static inline Region region(const float *data, int64_t rows, int64_t columns, int64_t stride) {

@@ -6,6 +6,7 @@
 #define ROWS 6
 #define PANEL (VECTORS * LANES)
 #define UNROLLED _Pragma("GCC unroll 16") for
+static const int NAME(panel) = PANEL;
 /* Hides a value's history. GCC would else keep a pointer for each address, and spill registers. */
 #define OPAQUE(x) __asm__ volatile("" : "+r"(x))
 
@@ -34,23 +35,21 @@ INLINE void NAME(register_tile)(int vectors, const Product *p, const char *const
     UNROLLED (int i = 0; i < ROWS; i++)
         UNROLLED (int j = 0; j < vectors; j++) sums[i][j] = SPLAT(0);
     const int64_t row = p->a.row * sizeof(float), step = p->a.step * sizeof(float);
-    const int64_t b_stride = p->b_stride;
     const char *upper = (const char *)p->a.data, *lower = upper + 3 * row;
     const float *b = p->b;
     for (const char *const *end = wishes + p->depth / PACE; wishes < end; wishes++) {
         __builtin_prefetch(*wishes, 0, 2);
-        UNROLLED (int k = 0; k < PACE; k++, upper += step, lower += step, b += b_stride) {
+        UNROLLED (int k = 0; k < PACE; k++, upper += step, lower += step, b += PANEL) {
             OPAQUE(upper);
             OPAQUE(lower);
-            OPAQUE(b);
             __builtin_prefetch(lower + 8 * step + 2 * sizeof(float)); /* for an A that is turned */
             UNROLLED (int j = 0; j < vectors * LANES; j += LINE)
-                __builtin_prefetch(b + 2 * b_stride + j);
+                __builtin_prefetch(b + 4 * PANEL + j);
             NAME(step)(vectors, sums, upper, lower, row, b);
         }
     }
     _Pragma("GCC unroll 1")
-    for (int k = p->depth % PACE; k > 0; k--, upper += step, lower += step, b += b_stride) {
+    for (int k = p->depth % PACE; k > 0; k--, upper += step, lower += step, b += PANEL) {
         OPAQUE(k);
         NAME(step)(vectors, sums, upper, lower, row, b);
     }
@@ -77,10 +76,10 @@ NEVER_INLINE TARGET void NAME(tile)(int vectors, const Product *p, const char *c
 #endif
 }
 
-/* out = A B, or out += A B, for a `depth` of at most GROUP. B's rows must be readable up to a whole
- * vector. Tiles at an edge go through copies. */
+/* out = A B, or out += A B, for a `depth` of at most GROUP. B is cut into panels of [depth, PANEL],
+ * `b_panel` apart, which a tile reads in one run. Tiles at an edge go through copies. */
 static TARGET void NAME(multiply)(Worker *w, Region out, Strided a, const float *b,
-                                  int64_t b_stride, int64_t depth, int add) {
+                                  int64_t b_panel, int64_t depth, int add) {
     float edge_of_a[ROWS][GROUP], edge[ROWS][PANEL];
     close_wishes(w);
     EACH(i, m, 0, out.rows, ROWS) {
@@ -94,7 +93,7 @@ static TARGET void NAME(multiply)(Worker *w, Region out, Strided a, const float 
         EACH(j, n, 0, out.columns, PANEL) {
             float *place = (float *)out.data + i * out.stride + j;
             const int whole = m == ROWS && n % LANES == 0;
-            Product p = {place, out.stride, strip, b + j, b_stride, depth, add};
+            Product p = {place, out.stride, strip, b + j / PANEL * b_panel, depth, add};
             if (!whole) p.out = *edge, p.out_stride = PANEL, p.add = 0;
             UNROLLED (int row = 0; row < ROWS; row++)
                 UNROLLED (int k = 0; k < PANEL; k += LINE)

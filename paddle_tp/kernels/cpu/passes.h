@@ -19,14 +19,16 @@
 static TARGET void NAME(block_logits)(const Task *t, Worker *w, int64_t v, int64_t n, int64_t c,
                                       int64_t tokens) {
     const Logits *z = &t->logits;
-    const int64_t padded = pieces(tokens, LANES) * LANES, pitch = t->token_pitch;
+    const int64_t padded = pieces(tokens, LANES) * LANES, panel = t->hidden * PANEL;
+    const float *x_t = t->x_t + c * t->hidden;
     const Region out = z->vocab_last ? region(w->block, n, padded, PITCH(GROUP))
                                      : region(z->raw + v * z->stride + c, n, padded, z->stride);
     EACH_SLAB {
         const Strided weight = NAME(operand)(w, &t->weight, cell_of(t, &t->weight, v, h, SLAB), 1);
         wish(w, next_cell(t, &t->weight, v, h));
-        wish(w, slab_of(t, t->x_t + c, next_slab(t, h), tokens));
-        NAME(multiply)(w, out, weight, t->x_t + h * pitch + c, pitch, depth, h > 0);
+        const int64_t next = next_slab(t, h), run = smaller(t->hidden - next, SLAB) * PANEL;
+        wish(w, region(x_t + next * PANEL, pieces(tokens, PANEL), run, panel));
+        NAME(multiply)(w, out, weight, x_t + h * PANEL, panel, depth, h > 0);
     }
     if (z->vocab_last)
         transpose(z->raw + c * z->stride + v, z->stride, region(w->block, n, tokens, PITCH(GROUP)));
@@ -77,13 +79,15 @@ static TARGET void NAME(block_gradient)(const Task *t, Worker *w, int64_t v, int
     EACH_TILE {
         NAME(tile_gradient)(t, tile, g);
         EACH_ENTRY AT(w->block + j * PITCH(GROUP) + tile.c - c) = g[j];
+        float *panel = w->panels + (tile.c - c) / PANEL * PANEL * BLOCK + tile.c % PANEL;
+        if (t->dx) EACH_ENTRY AT(panel + j * PANEL) = g[j];
     }
     for (int64_t j = 0; t->db && j < n; j++)
         t->db[v + j] += NAME(sum)(w->block + j * PITCH(GROUP), tokens);
-    if (t->dw.data && t->dw.vocab_last) {
-        for (int64_t i = 0; n % LANES && i < tokens; i++)
-            AT(w->turned + i * PITCH(BLOCK) + n / LANES * LANES) = SPLAT(0);
-        transpose(w->turned, PITCH(BLOCK), region(w->block, n, tokens, PITCH(GROUP)));
+    if (t->dw.data && t->dw.vocab_last) EACH(j, m, 0, n, PANEL) {
+        float *panel = w->turned + j * GROUP;
+        if (m < PANEL) memset(panel, 0, tokens * PANEL * sizeof(float));
+        transpose(panel, PANEL, region(w->block + j * PITCH(GROUP), m, tokens, PITCH(GROUP)));
     }
 }
 
@@ -107,8 +111,8 @@ static TARGET void NAME(backward)(const Task *t, Worker *w, int64_t part) {
             if (t->dw.data) {
                 dw = cell_of(t, &t->dw, v, h, SLAB);
                 x = t->dw.vocab_last ? slab_of(t, t->x_t + c, h, tokens)
-                                     : region(t->x + c * t->hidden_pitch + h, tokens, depth,
-                                              t->hidden_pitch);
+                                     : region(t->x + h * t->tokens + c * PANEL, pieces(depth, PANEL),
+                                              tokens * PANEL, t->tokens * PANEL);
             }
             if (dx) {
                 const Region cell = cell_of(t, &t->weight, v, h, SLAB);
@@ -116,15 +120,15 @@ static TARGET void NAME(backward)(const Task *t, Worker *w, int64_t part) {
                 wish(w, dw);
                 wish(w, x);
                 if (!dw.data) NAME(wish_next_slab)(t, w, v, h, c, tokens, dx);
-                NAME(multiply)(w, out, NAME(operand)(w, &t->weight, cell, 0), w->block,
-                               PITCH(GROUP), n, v > first);
+                NAME(multiply)(w, out, NAME(operand)(w, &t->weight, cell, 0), w->panels,
+                               BLOCK * PANEL, n, v > first);
             }
             if (!dw.data) continue;
             NAME(wish_next_slab)(t, w, v, h, c, tokens, dx);
             const int add = c > 0 || !t->dw_is_empty;
             const Strided of_x = {(float *)x.data, x.stride, 1}, of_g = {w->block, PITCH(GROUP), 1};
             if (t->dw.vocab_last)
-                NAME(multiply)(w, dw, of_x, w->turned, PITCH(BLOCK), tokens, add);
+                NAME(multiply)(w, dw, of_x, w->turned, GROUP * PANEL, tokens, add);
             else
                 NAME(multiply)(w, dw, of_g, of_x.data, x.stride, tokens, add);
         }

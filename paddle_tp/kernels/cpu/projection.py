@@ -61,10 +61,6 @@ class RawLogits:
         self.sizes = sizes(tokens, width, projection.hidden)
 
     @cached_property
-    def x_t(self) -> np.ndarray:
-        return padded(self.x.T, len(self.x))
-
-    @cached_property
     def values(self) -> np.ndarray:
         """[W, C], or [C, W] if `vocab_last`."""
         tokens, width = self.shape
@@ -102,7 +98,10 @@ class RawLogits:
         return parts_for(pieces(width, BLOCK), products)
 
     def _multiply(self, fields: Fields) -> None:
-        operands = {"x_t": self.x_t, "weight": self.projection.weight}
+        operands = {
+            "x_t": self.projection.kernel.panels(self.x.T),
+            "weight": self.projection.weight,
+        }
         self.projection.kernel.run(Pass.FORWARD, self.parts, fields | self.sizes | operands)
 
 

@@ -47,7 +47,7 @@ typedef struct {
     int64_t token_pitch, hidden_pitch; /* the strides of x_t and dx, and of x */
     Logits logits, teacher;
     Matrix weight, dw;
-    const float *x, *x_t; /* the hidden states, [C, H] and [H, C] */
+    const float *x, *x_t; /* the hidden states, [C, H] and [H, C]; in panels where they are a B */
     float *dx, *db;       /* [parts, H, C], which Python adds up, and [W] */
     int64_t dw_is_empty;  /* then it is written, not added to */
 
@@ -80,6 +80,7 @@ typedef struct {
 typedef struct {
     _Alignas(64) float cell[BLOCK * PITCH(SLAB)]; /* a block by a slab of the weight, widened */
     float block[BLOCK * PITCH(GROUP)];            /* a block by a group of logits or gradients */
+    float panels[BLOCK * GROUP];                  /* the gradients again, as a product's B */
     float turned[GROUP * PITCH(BLOCK)];           /* the transpose of either */
     const char *wishes[MOST_WISHES + GROUP];      /* cache lines that will be needed soon */
     int64_t wished, granted;
