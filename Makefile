@@ -9,7 +9,7 @@ demo: $(VENV)/.installed-cpu
 	$(BIN)/paddle-tp demo
 
 # Two workers. All tests of one layout go to the same worker, and share one launch of ranks.
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
 
 test: lint
 	$(PYTEST)

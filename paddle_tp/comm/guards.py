@@ -15,6 +15,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.utils import flatten
 
 from paddle_tp._paddle import fleet_wrappers
+from paddle_tp._paddle.data_parallel import watch_data_parallel
 from paddle_tp._paddle.groups import Group, default_group, hybrid_group
 from paddle_tp._paddle.modes import in_static_graph
 from paddle_tp.comm import transport
@@ -37,6 +38,7 @@ def install(*, on_every_rank: bool = False) -> None:
     """`on_every_rank` promises that all ranks of the job call this, so that a guard may talk."""
     if paddle.distributed.get_world_size() == 1:
         return
+    watch_data_parallel()
     fleet_wrappers.intercept("DataParallel", _data_parallel)
     fleet_wrappers.intercept("sharding stage 2", _sharding_stage_2)
     fleet_wrappers.intercept("sharding stage 3", _sharding_stage_3)

@@ -12,7 +12,6 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_tp as tp
 from paddle_tp._paddle.autograd import custom_gradient
-from paddle_tp._paddle.data_parallel import watch_data_parallel
 from paddle_tp._paddle.delivery import DeferredGradient
 from support.cases import TOLERANCE, assert_close, numbers, tensor
 from support.twins import normal
@@ -101,7 +100,6 @@ def test_replicas_may_average_a_main_grad_that_was_set_by_hand(wrapped):
 @pytest.mark.parametrize("loss", [plain_loss, fused_loss])
 def test_backward_outlives_a_data_parallel_that_was_dropped(loss):
     """Paddle's own hooks would reach into the freed reducer."""
-    watch_data_parallel()
     model = Model(loss, "float32")
     model.weight.set_value(Model().weight.astype("float32"))
     for _ in range(2):

@@ -73,7 +73,7 @@ def pytest_pycollect_makeitem(collector):
 
 
 def pytest_collection_modifyitems(config, items):
-    """One layout after the other, the largest first, so that parallel workers end together."""
+    """The tests of one process first, since they answer soonest. Then one layout after the other."""
     if chosen := config.getoption("on"):
         items[:] = [item for item in items if getattr(item, "layout", "1") in chosen]
     items.sort(key=lambda item: item.order if isinstance(item, RankTest) else (0, ""))
@@ -107,7 +107,7 @@ class RankTest(pytest.Item):
     def __init__(self, *, layout, function, **keywords):
         super().__init__(name=function.name, nodeid=function.nodeid, **keywords)
         self.layout, self.key, self._place = layout, self.nodeid, function.reportinfo()
-        self.order = -layouts.ranks_of(layout), layout
+        self.order = layouts.ranks_of(layout), layout
         for mark in function.own_markers:
             if mark.name not in ("parametrize", "usefixtures", "xfail"):
                 self.add_marker(getattr(pytest.mark, mark.name)(*mark.args, **mark.kwargs))
