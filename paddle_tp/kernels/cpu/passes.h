@@ -111,8 +111,9 @@ static TARGET void NAME(backward)(const Task *t, Worker *w, int64_t part) {
             if (t->dw.data) {
                 dw = cell_of(t, &t->dw, v, h, SLAB);
                 x = t->dw.vocab_last ? slab_of(t, t->x_t + c, h, tokens)
-                                     : region(t->x + h * t->tokens + c * PANEL, pieces(depth, PANEL),
-                                              tokens * PANEL, t->tokens * PANEL);
+                                     : region(t->x + h * t->tokens + c * PANEL,
+                                              pieces(depth, PANEL), tokens * PANEL,
+                                              t->tokens * PANEL);
             }
             if (dx) {
                 const Region cell = cell_of(t, &t->weight, v, h, SLAB);
