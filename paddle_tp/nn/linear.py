@@ -36,7 +36,7 @@ class _SplitLinear(DenseTwinIsLinear):
     @classmethod
     def from_dense(cls: type[Self], dense: paddle.nn.Linear, **options: Any) -> Self:
         """This rank's part of `dense`. `options` are the constructor's other arguments."""
-        layer = super().from_dense(dense, **options)  # type: ignore[misc]
+        layer = super().from_dense(dense, **options)
         layer._split_by_default = not {"parts", "block_size"} & set(options)
         return layer
 

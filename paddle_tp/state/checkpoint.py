@@ -96,9 +96,9 @@ def save_checkpoint(
             names, listings = zip(*share_objects([name, listing], world), strict=True)
             draft = folder / names[0]
             with Agreement(world, "save_checkpoint: write"):
-                index["tensors"] = shards.dense_tensors(listings)
+                index["tensors"] = tensors = shards.dense_tensors(listings)
                 files = shards.plan_files(listings)
-                shards.check_whole(files, index["tensors"])
+                shards.check_whole(files, tensors)
                 sealed = _write(draft, entries, files, index, states)
             sealed = {k: v for own in share_objects(sealed, world) for k, v in own.items()}
             if dist.get_rank() == 0:

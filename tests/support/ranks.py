@@ -73,7 +73,7 @@ def pytest_pycollect_makeitem(collector):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The tests of one process first, since they answer soonest. Then one layout after the other."""
+    """The tests of one process first, since they answer soonest, and then layout by layout."""
     if chosen := config.getoption("on"):
         items[:] = [item for item in items if getattr(item, "layout", "1") in chosen]
     items.sort(key=lambda item: item.order if isinstance(item, RankTest) else (0, ""))
