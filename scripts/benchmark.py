@@ -89,7 +89,7 @@ def plot(results: Results, path: Path) -> None:
 
     figure = Figure(figsize=(7, 3.8), dpi=120, layout="constrained")
     axes = figure.subplots()
-    right = max(row["extra_mib"] for row in results.values()) * 1.25
+    right = max(row["extra_mib"] for row in results.values()) * 1.8
     for name, label, style in (("floor", "three bare matmuls ", "--"), (LIMIT, f"{LIMIT} ", ":")):
         axes.axhline(results[name]["seconds"], color="gray", linestyle=style, linewidth=1)
         side = "top" if name == LIMIT else "bottom"
@@ -98,9 +98,12 @@ def plot(results: Results, path: Path) -> None:
         if name in (OURS, *TORCH, *PADDLE, NLP):
             point, color = (row["extra_mib"], row["seconds"]), "C3" if "paddle_tp" in name else "C0"
             axes.plot(*point, "o", color=color)
-            axes.annotate(name, point, (6, 4), textcoords="offset points", color=color)
-    axes.set(xlim=(0, right), xlabel="peak memory beyond the gradients (MiB)", ylabel="seconds")
-    axes.set_ylim(bottom=0)
+            axes.annotate(
+                name, point, (0, 6), textcoords="offset points", color=color, ha="center", size=8
+            )
+    axes.set_xscale("log")
+    axes.set(xlim=(25, right), xlabel="peak memory beyond the gradients (MiB)", ylabel="seconds")
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     axes.set_title("Head and loss, forward and backward: N=2048, H=576, V=49152, one core", size=10)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path)
