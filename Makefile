@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddle_tp/kernels/cpu/*.[ch])
 
-.PHONY: demo test test-quick test-oldest-triton test-integrations lint docs bench
+.PHONY: demo test test-large test-quick test-oldest-triton test-integrations lint docs bench
 
 demo: $(VENV)/.installed-cpu
 	$(BIN)/paddle-tp demo
@@ -12,11 +12,16 @@ demo: $(VENV)/.installed-cpu
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) -m "not large"
+
+# The layouts of eight ranks or more, whose launches alone take minutes on two cores.
+test-large: $(VENV)/.installed-dev
+	$(PYTEST) -m large
 
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
-	$(PYTEST) --on 1 --on 2 -m "not slow"
+	$(PYTEST) --on 1 --on 2 -m "not slow" -k "not cuda" \
+		tests/test_released_api.py tests/comm tests/head tests/ops tests/nn tests/compat
 
 # The CUDA kernels under the oldest Triton that the package allows. `make test` has the newest.
 test-oldest-triton: $(VENV)/.installed-dev $(VENV)/oldest-triton/triton
