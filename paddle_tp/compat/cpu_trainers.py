@@ -5,7 +5,7 @@ Only `paddle-tp run` applies these, and only where Paddle has no accelerator.
 
 import functools
 import os
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import paddle
@@ -54,6 +54,28 @@ def repair_trainer(module: ModuleType) -> None:
             set_pipeline_sizes(arguments.gradient_accumulation_steps, size)
 
     module.TrainingArguments.__post_init__ = post_init
+    if hasattr(module.Trainer, "_wrap_distributed_optimizer"):
+        _allow_plain_optimizer(module.Trainer)
+
+
+def _allow_plain_optimizer(trainer_class: Any) -> None:
+    """To log the gradient norm on ranks, PaddleFormers looks inside its optimizer's wrapper.
+
+    Only `amp_master_grad` adds that wrapper, and a CPU must leave it off.
+    """
+    stock = trainer_class._wrap_distributed_optimizer
+
+    @functools.wraps(stock)
+    def wrap(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        own = trainer.optimizer
+        if not hasattr(own, "_inner_opt"):
+            trainer.optimizer = SimpleNamespace(_inner_opt=own)
+        try:
+            return stock(trainer, *args, **kwargs)
+        finally:
+            trainer.optimizer = own
+
+    trainer_class._wrap_distributed_optimizer = wrap
 
 
 def _degrees(arguments: Any) -> dict[str, Any]:
