@@ -165,10 +165,16 @@ def _fuse_pipe(model: Any, around: list[Any], edits: Edits) -> None:
     losses = wrappers.pipeline_losses(model)
     for index, loss in enumerate(losses):
         if isinstance(loss, paddle.nn.Layer):
-            edits.set(loss, "forward", functools.partial(_run_loss, model, loss.forward))
+            forward = vars(loss).get("forward") or functools.partial(_forward_of_class, loss)
+            edits.set(loss, "forward", functools.partial(_run_loss, model, forward))
         elif loss is not None:
             losses[index] = functools.partial(_run_loss, model, loss)
             edits.on_undo(functools.partial(losses.__setitem__, index, loss))
+
+
+def _forward_of_class(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Looked up in each call, since a criterion's adapter is on its class only while one runs."""
+    return type(layer).forward(layer, *args, **kwargs)
 
 
 @entry_point

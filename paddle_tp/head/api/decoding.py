@@ -146,7 +146,7 @@ class _Decoder:
         return backend.to_tensor(row.max), backend.to_tensor(row.sum).log()
 
     def scores(self, logits: Logits | None) -> Tensor | None:
-        """[C, W]. HeadCall this first: a back end that defers its matmul then runs it only once."""
+        """[C, W]. Call this first: a back end that defers its matmul then runs it only once."""
         if logits is None:
             return None
         bias = None if logits.bias is None else self.backend.to_tensor(logits.bias)
