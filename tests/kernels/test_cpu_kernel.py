@@ -305,3 +305,49 @@ def test_calls_from_two_python_threads_share_nothing(monkeypatch, asked):
         before = threadpoolctl.threadpool_info()
         assert list(pool.map(loss, cases)) == list(map(loss, cases))
         assert threadpoolctl.threadpool_info() == before
+
+
+POOL_PROGRAM = """
+import os
+from paddle_tp.kernels.cpu import library
+from support import tiles
+
+def threads_after_steps():
+    tiles.check_step(tiles.TilePasses(), 9, 8, 600, True, "float32", [tiles.labelled] * 3,
+                     [True] * 3, tiles.UNCAPPED)
+    return set(os.listdir("/proc/self/task"))
+
+library._PRODUCTS_PER_THREAD = 1
+first = threads_after_steps()
+assert len(first) == 3 and threads_after_steps() == first
+if os.fork() == 0:
+    os._exit(len(threads_after_steps()))
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 3
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it lists threads as Linux does")
+def test_all_passes_share_one_pool_and_a_forked_child_starts_its_own():
+    subprocess.run(
+        [sys.executable, "-c", POOL_PROGRAM],
+        cwd=Path(tiles.__file__).parents[1],
+        env=os.environ | {"OMP_NUM_THREADS": "3", "OPENBLAS_NUM_THREADS": "1"},
+        check=True,
+        timeout=60,
+    )
+
+
+def test_kept_exponentials_of_far_lower_blocks_give_no_denormal_gradient(kernel):
+    """Each of the two factors is a normal number here, and their product is not."""
+    bias = np.repeat(np.float32([0, -45, -np.inf]), library.BLOCK)
+    bias[1::2] -= 45
+    weight, x = np.zeros((len(bias), 1), np.float32), np.ones((8, 1), np.float32)
+    projection = tiles.CpuProjection(kernel, weight, True, len(bias))
+    logits, labels = Logits(projection.logits(x), bias, Transform()), np.full(8, -1)
+    row = kernel.statistics(logits, labels, None, Extras(last_read=True))
+    terms = Coefficients(row.max, np.ones(8), np.zeros(8))
+    shapes = tiles.GradientShapes(None, None, bias.shape)
+    accumulator = tiles.TileAccumulator(projection, shapes, lambda s: np.empty(s, np.float32))
+    accumulator.add(np.arange(8), x, kernel.gradient(logits, labels, None, terms))
+    expected = np.where(bias > -50, 8 * np.exp(bias.astype(float)), 0)
+    np.testing.assert_allclose(accumulator.finish().bias, expected, rtol=1e-6)

@@ -3,6 +3,7 @@ so that it can also run under AddressSanitizer: `python -m support.tiles LIBRARY
 
 import itertools
 import sys
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,8 +24,8 @@ from paddle_tp.kernels.interface import (
 
 # Tokens, hidden units and entries: around a vector, a register tile, a group, a slab and a block.
 SHAPES = [(1, 1, 1), (3, 4100, 5), (4, 5, 4100), (5, 193, 7), (33, 70, 385), (48, 384, 192)]
-SHAPES += [(263, 17, 197)]
-TRANSFORM = Transform(9.0, 0.8)
+SHAPES += [(263, 17, 197), (70, 401, 13)]
+CAPPED, UNCAPPED = Transform(9.0, 0.8), Transform(None, 0.8)
 
 
 def densified(gradient, shape):
@@ -52,7 +53,15 @@ def softmax_of(scores):
     return top, exp, exp.sum(1)
 
 
-def check_step(kernel, tokens, hidden, width, transpose_y, dtype, kinds, wanted):
+def scores_of(z, transform):
+    """And their derivative."""
+    if transform.softcap is None:
+        return z / transform.temperature, 1 / transform.temperature
+    tanh = np.tanh(z / transform.softcap)
+    return tanh * transform.softcap / transform.temperature, (1 - tanh**2) / transform.temperature
+
+
+def check_step(kernel, tokens, hidden, width, transpose_y, dtype, kinds, wanted, transform):
     """A chunk of each of `kinds`. Arrays are as small as may be, for the sanitizer to guard."""
     rng = np.random.default_rng([tokens, hidden, width])
     padding = int(dtype == "float16")
@@ -68,10 +77,9 @@ def check_step(kernel, tokens, hidden, width, transpose_y, dtype, kinds, wanted)
     for i, kind in enumerate(kinds):
         rows = np.arange(i, len(all_x), len(kinds))
         x = all_x[rows]
-        tanh = np.tanh((x @ weight.T + bias) / TRANSFORM.softcap)
-        scores = tanh * TRANSFORM.softcap / TRANSFORM.temperature
-        slope = (1 - tanh**2) / TRANSFORM.temperature
-        gradient, of_raw[rows] = kind(kernel, projection.logits(x), bias, scores, slope, rng)
+        scores, slope = scores_of(x @ weight.T + bias, transform)
+        logits = Logits(projection.logits(x), bias, transform)
+        gradient, of_raw[rows] = kind(kernel, logits, scores, slope, rng)
         accumulator.add(rows, x, gradient)
     of_weight = np.pad(of_raw.T @ all_x, ((0, padding), (0, 0)))
     of_bias = np.pad(of_raw.sum(0), (0, padding))
@@ -81,15 +89,19 @@ def check_step(kernel, tokens, hidden, width, transpose_y, dtype, kinds, wanted)
             close(actual, right)
 
 
-def labelled(kernel, raw, bias, scores, slope, rng, sampled=False):
-    logits, labels = Logits(raw, bias, TRANSFORM), rng.integers(-1, len(bias) + 1, len(scores))
-    one_hot, (top, exp, total) = labels[:, None] == np.arange(len(bias)), softmax_of(scores)
-    row = kernel.statistics(logits, labels, None, Extras(True, True, True))
+def labelled(kernel, logits, scores, slope, rng, sampled=False):
+    """Without a softcap and a moment, the kernel keeps its exponentials for the gradient."""
+    width, capped = scores.shape[1], logits.transform.softcap is not None
+    labels = rng.integers(-1, width + 1, len(scores))
+    one_hot, (top, exp, total) = labels[:, None] == np.arange(width), softmax_of(scores)
+    row = kernel.statistics(logits, labels, None, Extras(True, capped, True, last_read=True))
+    assert (logits.raw.kept_max is None) == (capped or logits.raw.vocab_last)
     close(row.max, top)
     close(row.sum, total)
     close(row.label, (scores * one_hot).sum(1))
-    close(row.total / len(bias), scores.mean(1))
-    close(row.moment, (exp * (scores - top[:, None])).sum(1))
+    close(row.total / width, scores.mean(1))
+    if capped:
+        close(row.moment, (exp * (scores - top[:, None])).sum(1))
     close(scores[range(len(top)), row.argmax.astype(int)], top)
     terms = Coefficients(row.max, 1 / row.sum, -np.ones_like(row.sum))
     if not sampled:
@@ -104,15 +116,15 @@ def sampled(*arguments):
     return labelled(*arguments, sampled=True)
 
 
-def picking(kernel, raw, bias, scores, slope, rng):
+def picking(kernel, logits, scores, slope, rng):
     """Also the logits that decoding asks for, and the gradient that overwrites stored ones."""
     count, width = scores.shape
     picks = np.stack([rng.permutation(width + 2)[:3] - 1 for _ in scores])
     one_hot, labels = picks[:, :, None] == np.arange(width), np.full(count, -1)
     stored = np.empty(scores.shape, np.float32)
-    raw.make_in(stored)
-    logits, copy = (Logits(z, bias, TRANSFORM, picks) for z in (raw, stored.copy()))
-    row, top = kernel.statistics(logits, labels, None, Extras()), scores.max(1)
+    logits.raw.projection.logits(logits.raw.x).make_in(stored)
+    logits, copy = replace(logits, picks=picks), replace(logits, picks=picks, raw=stored)
+    row, top = kernel.statistics(logits, labels, None, Extras(last_read=True)), scores.max(1)
     exp = np.exp(scores - top[:, None]) * ~one_hot.any(1)
     close(row.picked, (one_hot * scores[:, None]).sum(2))
     close(row.sum * np.exp(row.max - top), exp.sum(1))
@@ -122,13 +134,13 @@ def picking(kernel, raw, bias, scores, slope, rng):
     return kernel.gradient(logits, labels, None, terms), expected
 
 
-def distilled(kernel, raw, bias, scores, slope, rng):
+def distilled(kernel, logits, scores, slope, rng):
     """No statistics come first, as in a backward pass that makes the logits again."""
     taught, sides, log_probs = rng.normal(size=scores.shape).astype(np.float32), [], []
-    pair = Logits(raw, bias, TRANSFORM), Logits(taught, None, Transform())
-    for logits, s in zip(pair, (scores, taught.astype(float)), strict=True):
+    pair = logits, Logits(taught, None, Transform())
+    for side, s in zip(pair, (scores, taught.astype(float)), strict=True):
         top, _, total = softmax_of(s)
-        sides.append(Distribution(logits, top, np.log(total)))
+        sides.append(Distribution(side, top, np.log(total)))
         log_probs.append(s - (top + np.log(total))[:, None])
     (p, q), ones = np.exp(log_probs), np.ones(len(scores))
     close(kernel.divergence(*sides, Divergence(1))[0], (q * (log_probs[1] - log_probs[0])).sum(1))
@@ -137,10 +149,11 @@ def distilled(kernel, raw, bias, scores, slope, rng):
 
 def check_variants(kernel, *shape):
     variants = [
-        ("float32", (labelled, sampled, distilled), (True, True, True)),
-        ("bfloat16", (sampled, sampled), (True, True, True)),
-        ("float16", (picking, labelled), (False, True, False)),
-        ("bfloat16", (labelled, sampled), (True, False, False)),
+        ("float32", (labelled, sampled, distilled), (True, True, True), CAPPED),
+        ("float32", (labelled, sampled, picking), (True, True, True), UNCAPPED),
+        ("bfloat16", (sampled, sampled), (True, True, True), UNCAPPED),
+        ("float16", (picking, labelled), (False, True, False), CAPPED),
+        ("bfloat16", (labelled, sampled), (True, False, False), CAPPED),
     ]
     for transpose_y, variant in itertools.product((False, True), variants):
         check_step(kernel, *shape, transpose_y, *variant)

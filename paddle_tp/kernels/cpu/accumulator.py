@@ -22,7 +22,7 @@ from paddle_tp.kernels.interface import GradientShapes, HeadGradients
 
 # Sampled chunks wait for each other, since their products cost little more than a walk through the
 # weight and its gradient. A strip of this many tokens, and its gradient, stay in cache.
-_WAITING_TOKENS = 1920
+_WAITING_TOKENS = 2048
 _WAITING_ENTRIES = 2**20
 _SPARSE_COST = 8  # of a multiply-add, over a dense one
 

@@ -1,5 +1,5 @@
 /* The CPU kernel: a plain shared library, which library.py loads with ctypes.
- * This file compiles passes.h once for each instruction set, and runs a pass on threads. */
+ * This file compiles passes.h once for each instruction set, and holds what Python calls. */
 
 #include <math.h>
 #include <pthread.h>
@@ -12,8 +12,7 @@
 #include "task.h"
 
 #include "memory.h"
-
-typedef void (*Pass)(const Task *task, Worker *worker, int64_t part);
+#include "pool.h"
 
 /* The baseline needs no check: SSE2 on x86-64, NEON on ARM64, scalar code elsewhere.
  * VECTORS is the width of the register tile: 2 with 16 registers, and 4 with 32. */
@@ -70,45 +69,9 @@ int panel_width(int set) { return panel_baseline; }
 int best_instruction_set(void) { return 0; }
 #endif
 
-typedef struct {
-    Pass pass;
-    const Task *task;
-    int64_t first, last;
-    int failed;
-} Team;
-
-/* Runs the parts from `first` to `last`, one a thread. Each thread starts those for half of its
- * parts, so that all run after log2(parts) starts. None outlives the pass: nothing spins on a core
- * that Paddle needs, and neither a fork nor a second caller finds any state. The threads are our
- * own because a second OpenMP runtime beside Paddle's can deadlock or abort. */
-static void *run_team(void *argument) {
-    Team *team = argument;
-    if (team->last - team->first == 1) {
-        Worker *worker;
-        if ((team->failed = posix_memalign((void **)&worker, 64, sizeof *worker))) return NULL;
-        forget_wishes(worker);
-        team->pass(team->task, worker, team->first);
-        free(worker);
-        return NULL;
-    }
-    Team low = *team, high = *team;
-    low.last = high.first = (team->first + team->last) / 2;
-    pthread_t thread;
-    const int started = pthread_create(&thread, NULL, run_team, &high) == 0;
-    run_team(&low);
-    if (started)
-        pthread_join(thread, NULL);
-    else
-        run_team(&high);
-    team->failed = low.failed || high.failed;
-    return NULL;
-}
-
 /* Returns 0, unless memory ran out. */
 int run_pass(int instruction_set, int pass, const Task *task) {
-    Team team = {instruction_sets[instruction_set][pass], task, 0, task->parts, 0};
-    run_team(&team);
-    return team.failed;
+    return run_on_pool(instruction_sets[instruction_set][pass], task) > 0;
 }
 
 /* Huge pages make the first write to a weight's gradient several times cheaper. */

@@ -41,7 +41,7 @@ class _CLogits(ctypes.Structure):
     _fields_ = _fields(
         (c_void_p, "raw"),
         (c_int64, "stride vocab_last"),
-        (c_void_p, "bias max log_sum"),
+        (c_void_p, "bias max log_sum kept_max"),
         (c_double, "softcap temperature"),
     )
 

@@ -19,13 +19,13 @@ typedef struct {
 
 static inline Strided transposed(Strided a) { return (Strided){a.data, a.step, a.row}; }
 
-/* One register tile's operands: out = A B, or out += A B. */
+/* The operands of ROWS rows of a product: out = A B, or out += A B. */
 typedef struct {
     float *out;
     int64_t out_stride;
     Strided a;
     const float *b;
-    int64_t depth, add;
+    int64_t b_panel, depth, add;
 } Product;
 
 static inline Region region(const float *data, int64_t rows, int64_t columns, int64_t stride) {
@@ -42,12 +42,14 @@ static inline Region cell_of(const Task *t, const Matrix *m, int64_t v, int64_t 
     return (Region){m->data + (v * m->stride + h) * item, entries, depth, m->stride, item};
 }
 
-static inline int64_t next_slab(const Task *t, int64_t h) {
-    return h + SLAB < t->hidden ? h + SLAB : 0;
+/* Where the slab after the one from h on starts. The last is followed by the next block's first. */
+static inline int64_t next_slab(const Task *t, int64_t h, int64_t slab) {
+    return h + slab < t->hidden ? h + slab : 0;
 }
 
-static inline Region next_cell(const Task *t, const Matrix *m, int64_t v, int64_t h) {
-    return cell_of(t, m, next_slab(t, h) ? v : v + BLOCK, next_slab(t, h), SLAB);
+static inline Region next_cell(const Task *t, const Matrix *m, int64_t v, int64_t h, int64_t slab) {
+    const int64_t next = next_slab(t, h, slab);
+    return cell_of(t, m, next ? v : v + BLOCK, next, slab);
 }
 
 /* The slab from h on, of a matrix that is [H, C]. */
@@ -122,28 +124,27 @@ NEVER_INLINE void transpose(float *to, int64_t to_stride, Region from) {
             to[j * to_stride + i] = data[i * stride + j];
 }
 
-typedef uintptr_t eight __attribute__((vector_size(8 * sizeof(uintptr_t)), aligned(4), may_alias));
-
 /* One core cannot both wait for memory and multiply at full speed. So a pass *wishes* for the
  * cache lines that it needs next, and the running product *grants* them one at a time, between its
  * multiply-adds. Wishes change no result, and those that find no time are dropped. */
 static inline void forget_wishes(Worker *w) { w->wished = w->granted = 0; }
 
 ALWAYS_INLINE void wish(Worker *w, Region r) {
-    const uintptr_t first = (uintptr_t)r.data, stride = r.stride * r.item;
-    const int64_t lines = pieces((stride % 64 ? 63 : first % 64) + r.columns * r.item, 64);
-    eight row = first + (eight){0, 64, 128, 192, 256, 320, 384, 448};
+    const int64_t stride = r.stride * r.item;
+    const int64_t bytes = (stride % 64 ? 63 : (uintptr_t)r.data % 64) + r.columns * r.item;
     int64_t wished = w->wished;
-    for (int64_t i = 0; i < r.rows && wished + lines <= MOST_WISHES; i++, row += stride) {
-        for (int64_t j = 0; j < lines; j += 8) *(eight *)(w->wishes + wished + j) = row + 64 * j;
-        wished += lines;
-    }
+    for (int64_t i = 0; i < r.rows; i++)
+        for (int64_t j = 0; j < bytes && wished < MOST_WISHES; j += RUN * 64)
+            w->wishes[wished++] = r.data + i * stride + j;
     w->wished = wished;
+    /* A product would stall for each new page's address. Asked for together, they overlap. */
+    for (int64_t i = 0; stride >= 4096 && i < r.rows; i++)
+        __builtin_prefetch(r.data + i * stride, 0, 2);
 }
 
 /* Ends the list with wishes that cost nothing, so that a product need not look for its end. */
 static inline void close_wishes(Worker *w) {
-    for (int i = 0; i < GROUP / PACE; i++) w->wishes[w->wished + i] = (const char *)&w->wished;
+    for (int i = 0; i < DEEP / PACE; i++) w->wishes[w->wished + i] = (const char *)w->strip;
 }
 
 /* The next `count` wishes of a closed list, for the caller to prefetch. */

@@ -3,7 +3,6 @@
  * A tile of ROWS by VECTORS registers holds the sums. Each step loads one row of B as vectors, and
  * broadcasts ROWS numbers of A, which may therefore have any strides. */
 
-#define ROWS 6
 #define PANEL (VECTORS * LANES)
 #define UNROLLED _Pragma("GCC unroll 16") for
 static const int NAME(panel) = PANEL;
@@ -29,79 +28,89 @@ INLINE void NAME(step)(int vectors, floats sums[ROWS][VECTORS], const char *uppe
     }
 }
 
-/* ROWS by `vectors` of the product. It takes one of `wishes` every PACE steps. */
-INLINE void NAME(register_tile)(int vectors, const Product *p, const char *const *wishes) {
+/* ROWS by `vectors` of the product, from one panel of B. It grants a wish every PACE steps.
+ * If it `packs`, A is turned, and it leaves what it reads of A in the worker's strip. */
+INLINE void NAME(register_tile)(int vectors, int packs, Worker *w, const Product *p,
+                                int64_t panel) {
     floats sums[ROWS][VECTORS];
-    UNROLLED (int i = 0; i < ROWS; i++)
+    UNROLLED (int i = 0; i < ROWS; i++) {
         UNROLLED (int j = 0; j < vectors; j++) sums[i][j] = SPLAT(0);
-    const int64_t row = p->a.row * sizeof(float), step = p->a.step * sizeof(float);
+        UNROLLED (int j = 0; j < vectors * LANES; j += LINE)
+            __builtin_prefetch(p->out + i * p->out_stride + panel * PANEL + j, 1);
+    }
+    const int64_t row = (packs ? 1 : p->a.row) * sizeof(float), step = p->a.step * sizeof(float);
     const char *upper = (const char *)p->a.data, *lower = upper + 3 * row;
-    const float *b = p->b;
-    for (const char *const *end = wishes + p->depth / PACE; wishes < end; wishes++) {
-        __builtin_prefetch(*wishes, 0, 2);
-        UNROLLED (int k = 0; k < PACE; k++, upper += step, lower += step, b += PANEL) {
+    const float *b = p->b + panel * p->b_panel;
+    float *packed = w->strip;
+    const uint64_t turns = (uint64_t)p->depth / PACE, rest = (uint64_t)p->depth % PACE;
+#define ONWARD upper += step, lower += step, packed += ROWS, b += PANEL
+    for (const char *const *wish = grant(w, turns), *const *end = wish + turns; wish < end; wish++)
+        UNROLLED (int k = 0; k < PACE; k++, ONWARD) {
             OPAQUE(upper);
             OPAQUE(lower);
-            __builtin_prefetch(lower + 8 * step + 2 * sizeof(float)); /* for an A that is turned */
-            UNROLLED (int j = 0; j < vectors * LANES; j += LINE)
-                __builtin_prefetch(b + 4 * PANEL + j);
+            if (k * RUN % PACE == 0) __builtin_prefetch(*wish + k * RUN / PACE * 64, 0, 2);
+            if (packs) __builtin_prefetch(lower + 8 * step + 2 * sizeof(float));
+            UNROLLED (int j = 0; j < vectors * LANES; j += LINE) __builtin_prefetch(b + 256 + j);
             NAME(step)(vectors, sums, upper, lower, row, b);
+            if (packs) memcpy(packed, upper, ROWS * sizeof(float));
         }
-    }
     _Pragma("GCC unroll 1")
-    for (int k = p->depth % PACE; k > 0; k--, upper += step, lower += step, b += PANEL) {
+    for (int k = rest; k > 0; k--, ONWARD) {
         OPAQUE(k);
         NAME(step)(vectors, sums, upper, lower, row, b);
+        if (packs) memcpy(packed, upper, ROWS * sizeof(float));
     }
     OPAQUE(p);
-    float *out = p->out;
-    const int64_t out_stride = p->out_stride;
-    if (p->add)
-        UNROLLED (int i = 0; i < ROWS; i++)
-            UNROLLED (int j = 0; j < vectors; j++)
-                sums[i][j] += AT(out + i * out_stride + j * LANES);
+    float *out = p->out + panel * PANEL;
+    const int64_t out_stride = p->out_stride, add = p->add;
     UNROLLED (int i = 0; i < ROWS; i++, out += out_stride) {
         OPAQUE(out);
+        if (add) UNROLLED (int j = 0; j < vectors; j++) sums[i][j] += AT(out + j * LANES);
         UNROLLED (int j = 0; j < vectors; j++) AT(out + j * LANES) = sums[i][j];
     }
 }
 
-/* A function of its own, so that the loops around it take none of its registers. */
-NEVER_INLINE TARGET void NAME(tile)(int vectors, const Product *p, const char *const *wishes) {
-    if (vectors == VECTORS) NAME(register_tile)(VECTORS, p, wishes);
-    else if (vectors == 1) NAME(register_tile)(1, p, wishes);
-#if VECTORS == 4
-    else if (vectors == 2) NAME(register_tile)(2, p, wishes);
-    else NAME(register_tile)(3, p, wishes);
-#endif
+/* ROWS by `vectors` of the product, tile by tile. It is a function of its own, so that the loops
+ * around it take none of its registers. */
+NEVER_INLINE TARGET void NAME(strip)(Worker *w, int64_t vectors, Product *p) {
+    int64_t panel = 0;
+    if (p->a.row == 1 && vectors > VECTORS) { /* a turned A takes a cache line for each step */
+        NAME(register_tile)(VECTORS, 1, w, p, panel++);
+        vectors -= VECTORS, p->a = (Strided){w->strip, 1, ROWS};
+    }
+    for (; vectors >= VECTORS; vectors -= VECTORS) {
+        const int64_t left = vectors / VECTORS; /* the last tiles fetch the next strip's rows */
+        for (int64_t k = 0; p->a.step == 1 && left <= ROWS && k < p->depth; k += LINE)
+            __builtin_prefetch(p->a.data + (2 * ROWS - left) * p->a.row + k, 0, 2);
+        NAME(register_tile)(VECTORS, 0, w, p, panel++);
+    }
+    UNROLLED (int rest = 1; rest < VECTORS; rest++)
+        if (vectors == rest) NAME(register_tile)(rest, 0, w, p, panel);
 }
 
-/* out = A B, or out += A B, for a `depth` of at most GROUP. B is cut into panels of [depth, PANEL],
- * `b_panel` apart, which a tile reads in one run. Tiles at an edge go through copies. */
+/* out = A B, or out += A B, for at most GROUP columns and a `depth` of at most DEEP. B is cut into
+ * panels of [depth, PANEL], `b_panel` apart, which a tile reads in one run. A strip that does not
+ * fill its rows or its vectors goes through copies. */
 static TARGET void NAME(multiply)(Worker *w, Region out, Strided a, const float *b,
                                   int64_t b_panel, int64_t depth, int add) {
-    float edge_of_a[ROWS][GROUP], edge[ROWS][PANEL];
+    float edge_of_a[ROWS][DEEP], edge[ROWS][GROUP];
     close_wishes(w);
     EACH(i, m, 0, out.rows, ROWS) {
+        float *place = (float *)out.data + i * out.stride;
         Strided strip = {a.data + i * a.row, a.row, a.step};
         if (m < ROWS) {
             for (int64_t row = 0; row < ROWS; row++)
                 for (int64_t k = 0; k < depth; k++)
                     edge_of_a[row][k] = row < m ? strip.data[row * a.row + k * a.step] : 0;
-            strip = (Strided){*edge_of_a, GROUP, 1};
+            strip = (Strided){*edge_of_a, DEEP, 1};
         }
-        EACH(j, n, 0, out.columns, PANEL) {
-            float *place = (float *)out.data + i * out.stride + j;
-            const int whole = m == ROWS && n % LANES == 0;
-            Product p = {place, out.stride, strip, b + j / PANEL * b_panel, depth, add};
-            if (!whole) p.out = *edge, p.out_stride = PANEL, p.add = 0;
-            UNROLLED (int row = 0; row < ROWS; row++)
-                UNROLLED (int k = 0; k < PANEL; k += LINE)
-                    __builtin_prefetch(place + row * out.stride + k, 1);
-            NAME(tile)(pieces(n, LANES), &p, grant(w, depth / PACE));
-            for (int64_t row = 0; !whole && row < m; row++, place += out.stride)
-                for (int64_t k = 0; k < n; k++) place[k] = edge[row][k] + (add ? place[k] : 0);
-        }
+        Product p = {place, out.stride, strip, b, b_panel, depth, add};
+        const int whole = m == ROWS && out.columns % LANES == 0;
+        if (!whole) p.out = *edge, p.out_stride = GROUP, p.add = 0;
+        NAME(strip)(w, pieces(out.columns, LANES), &p);
+        for (int64_t row = 0; !whole && row < m; row++, place += out.stride)
+            for (int64_t k = 0; k < out.columns; k++)
+                place[k] = edge[row][k] + (add ? place[k] : 0);
     }
     forget_wishes(w);
 }

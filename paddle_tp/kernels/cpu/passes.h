@@ -13,7 +13,6 @@
 /* As few groups of tokens as may be, evened out to whole register tiles. */
 #define EACH_GROUP \
     EACH(c, tokens, 0, t->tokens, pieces(pieces(t->tokens, pieces(t->tokens, GROUP)), 64) * 64)
-#define EACH_SLAB EACH(h, depth, 0, t->hidden, SLAB)
 #define EACH_TILE for (Tile tile = {v, n, c}; tile.c < c + tokens; tile.c += LANES)
 
 static TARGET void NAME(block_logits)(const Task *t, Worker *w, int64_t v, int64_t n, int64_t c,
@@ -23,10 +22,12 @@ static TARGET void NAME(block_logits)(const Task *t, Worker *w, int64_t v, int64
     const float *x_t = t->x_t + c * t->hidden;
     const Region out = z->vocab_last ? region(w->block, n, padded, PITCH(GROUP))
                                      : region(z->raw + v * z->stride + c, n, padded, z->stride);
-    EACH_SLAB {
-        const Strided weight = NAME(operand)(w, &t->weight, cell_of(t, &t->weight, v, h, SLAB), 1);
-        wish(w, next_cell(t, &t->weight, v, h));
-        const int64_t next = next_slab(t, h), run = smaller(t->hidden - next, SLAB) * PANEL;
+    const Matrix *m = &t->weight;
+    const int64_t slab = m->dtype == FLOAT32 && !m->vocab_last ? DEEP : SLAB;
+    EACH(h, depth, 0, t->hidden, slab) {
+        const Strided weight = NAME(operand)(w, m, cell_of(t, m, v, h, slab), 1);
+        wish(w, next_cell(t, m, v, h, slab));
+        const int64_t next = next_slab(t, h, slab), run = smaller(t->hidden - next, slab) * PANEL;
         wish(w, region(x_t + next * PANEL, pieces(tokens, PANEL), run, panel));
         NAME(multiply)(w, out, weight, x_t + h * PANEL, panel, depth, h > 0);
     }
@@ -94,10 +95,10 @@ static TARGET void NAME(block_gradient)(const Task *t, Worker *w, int64_t v, int
 /* Wishes for what `backward` needs after this slab. */
 static TARGET void NAME(wish_next_slab)(const Task *t, Worker *w, int64_t v, int64_t h, int64_t c,
                                         int64_t tokens, const float *dx) {
-    wish(w, next_cell(t, dx ? &t->weight : &t->dw, v, h));
+    wish(w, next_cell(t, dx ? &t->weight : &t->dw, v, h, SLAB));
     wish(w, next_logits(t, &t->logits, v, h, c, tokens));
     wish(w, next_logits(t, &t->teacher, v, h, c, tokens));
-    if (dx) wish(w, slab_of(t, dx, next_slab(t, h), tokens));
+    if (dx) wish(w, slab_of(t, dx, next_slab(t, h, SLAB), tokens));
 }
 
 /* dx = weight.T G and dw += G x. Each product wishes for what the following one needs. */
@@ -106,7 +107,7 @@ static TARGET void NAME(backward)(const Task *t, Worker *w, int64_t part) {
     EACH_BLOCK EACH_GROUP {
         NAME(block_gradient)(t, w, v, n, c, tokens);
         float *dx = t->dx ? t->dx + part * t->hidden * pitch + c : NULL;
-        EACH_SLAB {
+        EACH(h, depth, 0, t->hidden, SLAB) {
             Region dw = region(NULL, 0, 0, 0), x = dw;
             if (t->dw.data) {
                 dw = cell_of(t, &t->dw, v, h, SLAB);

@@ -58,6 +58,8 @@ class RawLogits:
         self.shape = tokens, width = len(x), projection.width
         self.vocab_last = tokens <= FEW_TOKENS
         self.made = False
+        # If set, `values` holds exp(score - this), which is each block's maximum, [blocks, C].
+        self.kept_max: np.ndarray | None = None
         self.sizes = sizes(tokens, width, projection.hidden)
 
     @cached_property

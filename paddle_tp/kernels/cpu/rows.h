@@ -100,7 +100,11 @@ static TARGET void NAME(tile_statistics)(const Task *t, Tile tile) {
     }
     const floats shift = KEEP(top > SPLAT(-INFINITY), top);
     floats *const e = slope;
-    EACH_ENTRY e[j] = NAME(exp)(s[j] - shift);
+    const Logits z = t->logits;
+    EACH_ENTRY {
+        e[j] = NAME(exp)(s[j] - shift);
+        if (z.kept_max) AT(z.raw + (tile.v + j) * z.stride + tile.c) = e[j];
+    }
     if (t->block_moment) {
         EACH_ENTRY s[j] = NAME(weighted)(e[j], s[j] - shift);
         OF_TILE(t->block_moment) = NAME(tile_sum)(tile, s);
@@ -108,15 +112,34 @@ static TARGET void NAME(tile_statistics)(const Task *t, Tile tile) {
     OF_TILE(t->block_sum) = NAME(tile_sum)(tile, e);
 }
 
+/* Fills `e` with exp(score - max) * scale. Unless the forward pass has kept its exponentials, that
+ * takes the `scores`, which stay in `s` and `slope`. */
+INLINE void NAME(exponentials)(const Task *t, Tile tile, floats scale, floats *restrict e,
+                               floats *restrict s, floats *restrict slope) {
+    const Logits z = t->logits;
+    const floats top = AT(z.max + tile.c);
+    if (z.kept_max) {
+        const floats factor = NAME(exp)(OF_TILE(z.kept_max) - top), both = factor * scale;
+        const floats least = expf(TINY) / factor;
+        EACH_ENTRY {
+            const floats kept = AT(z.raw + (tile.v + j) * z.stride + tile.c);
+            e[j] = KEEP(~(kept < least), kept) * both;
+        }
+    } else {
+        NAME(scores)(t, &z, tile, s, slope);
+        EACH_ENTRY e[j] = NAME(exp)(s[j] - top) * scale;
+    }
+}
+
 static TARGET void NAME(softmax_gradient)(const Task *t, Tile tile, floats *restrict g) {
-    TILE slope[BLOCK];
-    NAME(scores)(t, &t->logits, tile, g, slope);
+    TILE s[BLOCK], slope[BLOCK];
     const floats top = AT(t->logits.max + tile.c), scale = AT(t->scale + tile.c);
     if (t->moment) {
         const floats moment = AT(t->moment + tile.c);
-        EACH_ENTRY g[j] = NAME(weighted)(NAME(exp)(g[j] - top), (g[j] - top) * moment + scale);
+        NAME(exponentials)(t, tile, SPLAT(1), g, s, slope);
+        EACH_ENTRY g[j] = NAME(weighted)(g[j], (s[j] - top) * moment + scale);
     } else {
-        EACH_ENTRY g[j] = NAME(exp)(g[j] - top) * scale;
+        NAME(exponentials)(t, tile, scale, g, s, slope);
     }
     if (t->total) {
         const floats total = AT(t->total + tile.c);

@@ -75,6 +75,8 @@ class TilePasses(Kernel):
         names = ["max", "sum", *(n for n in ("total", "moment", "argmax") if getattr(extras, n))]
         blocks = dict(zip(names, _per_block(len(names), shape), strict=True))
         fields = sizes(*shape) | marks.fields | {f"block_{n}": blocks[n] for n in names}
+        if extras.last_read and _needs_only_exponentials(logits, extras):
+            logits.raw.kept_max = blocks["max"]
         fields |= {"logits": _scoring(logits, shape), "class_weight": packed(class_weight, width)}
         if isinstance(logits.raw, RawLogits):
             logits.raw.make(fields)
@@ -134,6 +136,12 @@ class TilePasses(Kernel):
         return logits.raw
 
 
+def _needs_only_exponentials(logits: Logits, extras: Extras) -> bool:
+    """Whether the gradient can do without the scores, and so need not exponentiate them again."""
+    tiled = isinstance(logits.raw, RawLogits) and not logits.raw.vocab_last
+    return tiled and logits.transform.softcap is None and not extras.moment
+
+
 def _made(logits: Logits) -> Logits:
     if isinstance(logits.raw, RawLogits):
         logits.raw.make()
@@ -147,6 +155,7 @@ def _scoring(logits: Logits, shape: tuple[int, int]) -> Fields:
     place = (raw.values, raw.vocab_last) if isinstance(raw, RawLogits) else (raw, True)
     return storage(*place) | {
         "bias": packed(logits.bias, shape[1]),
+        "kept_max": raw.kept_max if isinstance(raw, RawLogits) else None,
         "softcap": transform.softcap,
         "temperature": transform.temperature,
     }

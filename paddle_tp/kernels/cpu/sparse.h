@@ -6,9 +6,10 @@
 
 #define WHOLE (1 << 30)
 
-/* What multiplies e in the gradient of this token's score. */
-INLINE float NAME(factor)(const Task *t, int64_t token, float score) {
-    return t->scale[token] + (t->moment ? t->moment[token] * (score - t->logits.max[token]) : 0);
+/* What multiplies e in the gradient of this entry's score. */
+INLINE float NAME(factor)(const Task *t, Tile tile, const floats *s, const Entry *entry) {
+    const int64_t c = entry->token;
+    return t->scale[c] + (t->moment ? t->moment[c] * (AT_ENTRY(s, entry) - t->logits.max[c]) : 0);
 }
 
 /* Appends a tile's sample to `out`, moves the tokens' `position` on, and adds to `expected` how
@@ -16,29 +17,30 @@ INLINE float NAME(factor)(const Task *t, int64_t token, float score) {
 INLINE Entry *NAME(sample_tile)(const Task *t, Tile tile, ints *position, int64_t *expected,
                                 Entry *out) {
     TILE s[BLOCK], slope[BLOCK], e[BLOCK];
-    NAME(scores)(t, &t->logits, tile, s, slope);
-    const floats top = AT(t->logits.max + tile.c), cut = AT(t->cut + tile.c);
+    NAME(exponentials)(t, tile, SPLAT(1), e, s, slope);
+    const floats cut = AT(t->cut + tile.c);
     const float cooling = 1 / t->logits.temperature;
-    EACH_ENTRY e[j] = NAME(exp)(s[j] - top);
 
     /* Labels and picks are always kept, and take no room on the line. */
     Entry *const first = out;
     EACH_MARK {
         const float own = AT_ENTRY(e, mark);
         *out = *mark;
-        if (!t->marks_are_picks && own > 0)
-            out->value += own * NAME(factor)(t, mark->token, AT_ENTRY(s, mark));
+        if (!t->marks_are_picks && own > 0) out->value += own * NAME(factor)(t, tile, s, mark);
         out++;
         AT_ENTRY(e, mark) = 0;
     }
 
     const floats inverse = WHOLE / cut;
     const int lanes = smaller(t->tokens - tile.c, LANES);
+    /* This tile's share of the next block, as one run, so that memory is read in order. */
+    const float *ahead = t->logits.raw + (tile.v + BLOCK) * t->logits.stride + tile.c * BLOCK;
     floats lengths = {0};
     ints place = *position;
     EACH(from, n, 0, tile.n, 32) {
         ints kept = {0};
         for (int j = 0; j < n; j++) {
+            __builtin_prefetch(ahead + (from + j) * LANES, 0, 2);
             const floats length = SELECT(e[from + j] < cut, e[from + j] * inverse, SPLAT(WHOLE));
             lengths += length;
             const ints exact = e[from + j] >= cut;
@@ -47,10 +49,11 @@ INLINE Entry *NAME(sample_tile)(const Task *t, Tile tile, ints *position, int64_
             place &= WHOLE - 1;
         }
         for (int lane = 0; lane < lanes; lane++)
-            for (uint32_t bits = kept[lane]; bits; bits &= bits - 1) {
-                const int64_t j = from + __builtin_ctz(bits), token = tile.c + lane;
-                const float counted = e[j][lane] > t->cut[token] ? e[j][lane] : t->cut[token];
-                *out++ = (Entry){token, tile.v + j, counted * NAME(factor)(t, token, s[j][lane])};
+            for (uint32_t left = kept[lane]; left; left &= left - 1, out++) {
+                const int64_t j = from + __builtin_ctz(left), token = tile.c + lane;
+                *out = (Entry){token, tile.v + j};
+                out->value = e[j][lane] > t->cut[token] ? e[j][lane] : t->cut[token];
+                out->value *= NAME(factor)(t, tile, s, out);
             }
     }
     *position = place;
@@ -75,7 +78,6 @@ static TARGET void NAME(sample)(const Task *t, Worker *w, int64_t part) {
                 expected = t->limit + 1;
                 break;
             }
-            NAME(fetch_next_tile)(&t->logits, tile);
             out = NAME(sample_tile)(t, tile, (ints *)(t->offsets + tile.c), &expected, out);
         }
     t->counts[2 * part] = out - entries;
@@ -86,8 +88,10 @@ static TARGET void NAME(sample)(const Task *t, Worker *w, int64_t part) {
  *
  * Here x and dx are [H / STRIP, C, STRIP], so that one strip of all tokens stays in cache while
  * the weight streams past. Threads share the strips, so each sum has one order. */
-static TARGET void NAME(sparse_backward)(const Task *t, Worker *w, int64_t part) {
-    enum { COUNT = STRIP / LANES, WISHES = 2 * PITCH(STRIP) / LINE };
+static TARGET void NAME(sparse_backward)(const Task *task, Worker *w, int64_t part) {
+    const Task copy = *task, *const t = &copy; /* which no store can change */
+    enum { COUNT = STRIP / LANES, WISHES = 4, AHEAD = 4 };
+    const Entry *const end = t->entries + t->column_starts[t->width];
     memset(w->cell, 0, sizeof w->cell);
     memset(w->turned, 0, sizeof w->turned);
     EACH_OF_PART(h, depth, t->hidden, STRIP) EACH(v, n, 0, t->width, BLOCK) {
@@ -105,11 +109,17 @@ static TARGET void NAME(sparse_backward)(const Task *t, Worker *w, int64_t part)
         close_wishes(w);
         for (int64_t j = 0; j < n; j++) {
             const char *const *wishes = grant(w, WISHES);
-            for (int i = 0; i < WISHES; i++) __builtin_prefetch(wishes[i], 0, 2);
+            for (int i = 0; i < WISHES * RUN; i++)
+                __builtin_prefetch(wishes[i / RUN] + i % RUN * 64, 0, 2);
             const Entry *const first = t->entries + t->column_starts[v + j];
             const Entry *const last = t->entries + t->column_starts[v + j + 1];
             floats sums[COUNT] = {0};
             for (const Entry *entry = first; entry < last; entry++) {
+                if (end - entry > AHEAD) UNROLLED (int k = 0; k < STRIP; k += LINE) {
+                    const int64_t later = h * t->tokens + entry[AHEAD].token * STRIP + k;
+                    if (t->dx) __builtin_prefetch(t->dx + later, 1);
+                    if (t->dw.data) __builtin_prefetch(t->x + later);
+                }
                 const int64_t row = h * t->tokens + entry->token * STRIP;
                 const floats value = SPLAT(entry->value);
                 if (t->dx)

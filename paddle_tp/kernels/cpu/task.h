@@ -6,6 +6,7 @@
 /* The three axes are cut so that a product's operands fit the L2 cache together. */
 #define BLOCK 192 /* vocabulary entries */
 #define SLAB 192  /* hidden units */
+#define DEEP 384  /* hidden units, for the logits of a weight that needs no copy */
 #define GROUP 256 /* tokens, at most */
 #define STRIP 64  /* hidden units, in the products of a sampled gradient */
 
@@ -27,6 +28,8 @@ typedef struct {
     float *raw;
     int64_t stride, vocab_last;
     const float *bias, *max, *log_sum;
+    /* If set, the forward pass leaves exp(score - this) in `raw`. It is that pass's `block_max`. */
+    const float *kept_max;
     double softcap, temperature; /* a softcap of 0 is none */
 } Logits;
 
@@ -73,8 +76,10 @@ typedef struct {
     int64_t capacity, limit;
 } Task;
 
-#define MOST_WISHES 16384
-#define PACE 4 /* a product's steps between two wishes */
+#define ROWS 6 /* of the register tile */
+#define MOST_WISHES 4096
+#define RUN 4   /* cache lines in a wish */
+#define PACE 16 /* a product's steps for each wish */
 
 /* One thread's scratch memory. */
 typedef struct {
@@ -82,7 +87,8 @@ typedef struct {
     float block[BLOCK * PITCH(GROUP)];            /* a block by a group of logits or gradients */
     float panels[BLOCK * GROUP];                  /* the gradients again, as a product's B */
     float turned[GROUP * PITCH(BLOCK)];           /* the transpose of either */
-    const char *wishes[MOST_WISHES + GROUP];      /* cache lines that will be needed soon */
+    float strip[DEEP * ROWS];                     /* a register tile's A, packed */
+    const char *wishes[MOST_WISHES + DEEP];       /* cache lines that will be needed soon */
     int64_t wished, granted;
 } Worker;
 

@@ -3,8 +3,10 @@
 
 #define floats NAME(floats)
 #define ints NAME(ints)
+#define bits NAME(bits)
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 
 #define INLINE ALWAYS_INLINE TARGET
 #define AT(pointer) (*(floats *)(pointer))
@@ -14,7 +16,13 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 #define KEEP(mask, a) ((floats)((mask) & (ints)(a)))
 
 /* Ignores NaN in `a`. */
-INLINE floats NAME(larger)(floats a, floats b) { return SELECT(a > b, a, b); }
+INLINE floats NAME(larger)(floats a, floats b) {
+#if LANES == 8
+    return (floats)_mm256_max_ps((__m256)a, (__m256)b);
+#else
+    return SELECT(a > b, a, b);
+#endif
+}
 
 INLINE double NAME(lane_sum)(floats x) {
     double sum = 0;
@@ -32,28 +40,29 @@ INLINE double NAME(sum)(const float *x, int64_t n) {
 }
 
 /* Splits exp(x) into power * (1 + result), with power = 2^n and |x - n ln 2| <= ln 2 / 2.
- * The Taylor series to r^7 is then off by less than 1e-8. */
+ * The minimax polynomial of degree 6 is then off by less than 4e-9. */
 INLINE floats NAME(exp_parts)(floats x, floats *power) {
-    const floats rounder = SPLAT(0x1.8p23f); /* adding it leaves an integer in the low bits */
+    /* Adding this leaves n + 127, the power's exponent, in the low bits. */
+    const floats rounder = SPLAT(0x1.8p23f + 127);
     floats shifted = FMA(x, SPLAT(M_LOG2E), rounder);
     floats n = shifted - rounder;
     floats r = FMA(n, SPLAT(-0x1.62ep-1f), x); /* ln 2 in two parts, the first product exact */
     r = FMA(n, SPLAT(0x1.62ep-1 - M_LN2), r);
-    *power = (floats)((((ints)shifted + 127) & 255) << 23);
+    *power = (floats)((bits)shifted << 23);
     /* Terms are paired, since the length of the chain of dependencies sets the speed. */
     floats square = r * r;
-    floats low = FMA(r, SPLAT(1.0 / 6), SPLAT(0.5));
-    floats middle = FMA(r, SPLAT(1.0 / 120), SPLAT(1.0 / 24));
-    floats high = FMA(r, SPLAT(1.0 / 5040), SPLAT(1.0 / 720));
-    return FMA(square * square, FMA(square, high, middle), FMA(square, low, r));
+    floats low = FMA(r, SPLAT(0.16666521), SPLAT(0.49999994));
+    floats high = FMA(square, SPLAT(0.001381461), FMA(r, SPLAT(0.008368711), SPLAT(0.04166839)));
+    return FMA(square, FMA(square, high, low), r);
 }
 
-/* exp(x) for x up to about 0. NaN stays NaN. Tiny results become 0, because denormal numbers
- * would slow the matmuls that follow. */
+/* exp(x) for x up to about 0. NaN stays NaN. Results below exp(TINY) become 0, because denormal
+ * numbers would slow the matmuls that follow. */
+#define TINY -50
 INLINE floats NAME(exp)(floats x) {
-    floats power, rest = NAME(exp_parts)(x, &power);
-    power = KEEP(~(x < SPLAT(-50)), power);
-    return KEEP(~(x < SPLAT(-50)), FMA(power, rest, power));
+    const ints counts = ~(x < SPLAT(TINY));
+    floats power, rest = NAME(exp_parts)(KEEP(counts, x), &power);
+    return KEEP(counts, FMA(power, rest, power));
 }
 
 /* tanh(x) and its slope, from exp(-2|x|) - 1 so that both keep their relative accuracy. */
