@@ -137,13 +137,11 @@ class _Decoder:
         """The largest score and log(sum(exp(s - largest))), over all ranks."""
         backend, shard = self.backend, self.plan.shard
         no_labels = backend.upload(np.full(span.stop - span.start, -1))
-        packed = statistics.measure(backend, shard, logits, no_labels, None, Extras())
-        return self.merged(packed)
-
-    def merged(self, packed: Array) -> tuple[Tensor, Tensor]:
-        backend = self.backend
-        row = statistics.start_merge(backend.xp, self.plan.shard, packed, Extras()).wait()
+        row = self.merged(statistics.measure(backend, shard, logits, no_labels, None, Extras()))
         return backend.to_tensor(row.max), backend.to_tensor(row.sum).log()
+
+    def merged(self, packed: Array) -> Statistics:
+        return statistics.start_merge(self.backend.xp, self.plan.shard, packed, Extras()).wait()
 
     def scores(self, logits: Logits | None) -> Tensor | None:
         """[C, W]. Call this first: a back end that defers its matmul then runs it only once."""
@@ -177,19 +175,23 @@ class _TopK(_Decoder):
 class _Sample(_Decoder):
     size = 1
 
-    def largest(self, scores: np.ndarray) -> tuple[Tensor, Tensor]:
-        """As `normaliser`, with a made-up sum: a draw needs none, and NumPy's maximum shows NaN."""
-        top = scores.max(1)
-        own = Statistics(top, np.ones_like(top), np.zeros_like(top))
-        return self.merged(statistics.pack(np, own))
+    def largest(self, logits: Logits | None, scores: Array, span: slice) -> np.ndarray:
+        """Each token's largest score over all ranks; not finite if its softmax is undefined."""
+        if isinstance(scores, np.ndarray):  # a draw needs no sum, and NumPy's maximum shows NaN
+            top = scores.max(1)
+            own = Statistics(top, np.ones_like(top), np.zeros_like(top))
+            row = self.merged(statistics.pack(np, own))
+            return row.max + 0 * row.sum
+        top, log_sum = self.normaliser(logits, span)
+        return (top + 0 * log_sum).numpy()
 
     def score(self, logits: Logits | None, span: slice) -> Pending[Array]:
         plan, options = self.plan, self.plan.options.own
         scores = self.scores(logits)
         on_host = scores is not None and self.backend.xp is np
         rows: Array = self.backend.from_tensor(scores) if on_host else scores
-        top, log_sum = self.largest(rows) if on_host else self.normaliser(logits, span)
-        if (broken := np.flatnonzero(~np.isfinite((top + log_sum).numpy()))).size:
+        top = self.largest(logits, rows, span)
+        if (broken := np.flatnonzero(~np.isfinite(top))).size:
             raise ValueError(
                 f"Token {span.start + broken[0]} has no distribution to sample from: its logits "
                 "hold NaN or +inf, or are all -inf."

@@ -49,7 +49,7 @@ def best_of_ranks(own: Tensor, group: Group | None, widths: Sequence[int], k: in
 
 def draw(
     scores: Tensor | np.ndarray | None,
-    top: Tensor,
+    top: np.ndarray,
     start: int,
     group: Group | None,
     top_p: float | None,
@@ -95,18 +95,17 @@ class _DeviceMass:
     """Along each active row, the running sum of exp(s - top) over entries before the drawn one."""
 
     def __init__(
-        self, scores: Tensor, top: Tensor, start: int, active: np.ndarray, drawn: np.ndarray
+        self, scores: Tensor, top: np.ndarray, start: int, active: np.ndarray, drawn: np.ndarray
     ) -> None:
         self.scores, self.active, dtype = scores, active, dtype_name(scores)
         if len(active) < scores.shape[0]:
-            rows = paddle.to_tensor(active)
-            scores, top = paddle.gather(scores, rows), paddle.gather(top, rows)
+            scores = paddle.gather(scores, paddle.to_tensor(active))
         before = None
         if np.isfinite(drawn[1]).any():
             score, token = paddle.to_tensor(drawn[:, active, None].astype(dtype))
             ids = paddle.arange(start, start + scores.shape[1]).astype(dtype)
             before = (scores > score) | ((scores >= score) & (ids < token))
-        mass = (scores - top.unsqueeze(1)).exp_()
+        mass = (scores - paddle.to_tensor(top[active, None].astype(dtype))).exp_()
         del scores  # each array goes as soon as the next is made, to stay in the chunk's budget
         if before is not None:
             mass.multiply_(before.astype(dtype))
@@ -129,7 +128,7 @@ class _HostMass:
     BLOCK = 256
 
     def __init__(
-        self, scores: np.ndarray, top: Tensor, start: int, active: np.ndarray, drawn: np.ndarray
+        self, scores: np.ndarray, top: np.ndarray, start: int, active: np.ndarray, drawn: np.ndarray
     ) -> None:
         self.scores, self.active, mass = scores, active, scores[active]
         before = None
@@ -137,7 +136,7 @@ class _HostMass:
             score, token = drawn[:, active, None].astype(mass.dtype)
             earlier = np.arange(start, start + mass.shape[1], dtype=mass.dtype) < token
             before = (mass > score) | ((mass == score) & earlier)
-        mass -= top.numpy()[active, None]
+        mass -= top[active, None]
         self.mass = np.exp(mass, out=mass)
         if before is not None:
             mass *= before
