@@ -22,12 +22,11 @@ from paddle_tp.comm.placement import Placement
 from paddle_tp.state import shards
 from paddle_tp.state.entries import (
     Entry,
-    all_names,
+    Names,
     assign,
     host_copy,
     local_entries,
     match,
-    stored_names,
 )
 from paddle_tp.state.folder import (
     commit,
@@ -131,7 +130,7 @@ def load_checkpoint(
             require_distributed_checkpoints()
             folder, entries = Path(folder), local_entries(model)
             entries |= optimizer_entries(optimizer, entries, undo)
-        stored = _read_latest(folder, entries, all_names(entries, world))
+        stored = _read_latest(folder, entries, Names.of(model, entries, world))
         with Agreement(world, "load_checkpoint: assign"):
             if (scheduler := scheduler_of(optimizer)) is not None:
                 if stored.index["scheduler"] is None:
@@ -187,27 +186,27 @@ def _write(
     return sealed
 
 
-def _read_latest(folder: Path, entries: Mapping[str, Entry], known: set[str]) -> _Stored:
+def _read_latest(folder: Path, entries: Mapping[str, Entry], ours: Names) -> _Stored:
     """A reader takes no lock, so it starts again if a save removes the files under it."""
     for _ in range(_READ_ATTEMPTS - 1):
         before = current_subfolder(folder)
         try:
-            return _read(folder, entries, known)
+            return _read(folder, entries, ours)
         except ValueError:
             if not any(share_objects(current_subfolder(folder) != before, world_group())):
                 raise
-    return _read(folder, entries, known)
+    return _read(folder, entries, ours)
 
 
-def _read(folder: Path, entries: Mapping[str, Entry], known: set[str]) -> _Stored:
+def _read(folder: Path, entries: Mapping[str, Entry], ours: Names) -> _Stored:
     world = world_group()
     with Agreement(world, "load_checkpoint: read") as agreement, naming("load", folder):
         index = read_index(folder)
         agreement.same(**{"The checkpoint": index["folder"]})
         subfolder, tensors = folder / index["folder"], index["tensors"]
-        names = stored_names([name for name in tensors if not name.startswith(PREFIX)], known)
-        slots = stored_names([name for name in tensors if name.startswith(PREFIX)], known, PREFIX)
-        names |= {name: stored for name, stored in slots.items() if name in known}
+        names = ours.stored([name for name in tensors if not name.startswith(PREFIX)])
+        slots = ours.stored([name for name in tensors if name.startswith(PREFIX)], PREFIX)
+        names |= {name: stored for name, stored in slots.items() if name in ours.known}
         shapes = {name: tensors[stored][0] for name, stored in names.items()}
         own = {name: stored for name, stored in names.items() if name in entries}
         wanted = {stored: entries[name] for name, stored in own.items()}
@@ -217,7 +216,7 @@ def _read(folder: Path, entries: Mapping[str, Entry], known: set[str]) -> _Store
             corner = Placement((1,) * len(shapes[name]), ())
             wanted[own[name]] = Entry(entries[name].tensor, corner)
             shapes[name] = entries[name].placement.dense_shape
-        matches = match(entries, known, shapes)
+        matches = match(entries, ours.known, shapes)
         values, verified = shards.read_shards(subfolder, index, wanted)
         for name in powers:
             values[own[name]] = np.full(entries[name].tensor.shape, values[own[name]].flat[0])

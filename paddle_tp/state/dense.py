@@ -19,13 +19,12 @@ from paddle_tp.comm.groups import world_group
 from paddle_tp.comm.placement import Placement, place, placement_of
 from paddle_tp.nn.sharded import placements_of
 from paddle_tp.state.entries import (
-    all_names,
+    Names,
     assign,
     host_copy,
     local_entries,
     match,
     stages_of,
-    stored_names,
 )
 
 
@@ -74,7 +73,7 @@ def load_dense_state_dict(model: paddle.nn.Layer, state: Mapping[str, Any]) -> N
         for name, value in state.items():
             if not isinstance(value, Tensor | np.ndarray):
                 raise TypeError(f"{name} must be a Tensor or an array, got {type(value).__name__}.")
-    known = all_names(entries, stages_of(model))
+    ours = Names.of(model, entries, stages_of(model))
 
     def shard(name: str) -> Tensor:
         value = state[names[name]]
@@ -83,9 +82,9 @@ def load_dense_state_dict(model: paddle.nn.Layer, state: Mapping[str, Any]) -> N
 
     with ExitStack() as undo:
         with Agreement(world, "load_dense_state_dict: assign"):
-            names = stored_names(state, known)
+            names = ours.stored(state)
             shapes = {name: state[stored].shape for name, stored in names.items()}
-            assign(match(entries, known, shapes), shard, undo)
+            assign(match(entries, ours.known, shapes), shard, undo)
         undo.pop_all()
 
 

@@ -64,19 +64,44 @@ def stages_of(model: paddle.nn.Layer) -> Group | None:
     return check_group(hybrid_group().get_pipe_parallel_group()) if piped else None
 
 
-def all_names(entries: Mapping[str, Entry], group: Group | None) -> set[str]:
-    return {name for names in share_objects(list(entries), group) for name in names}
+@dataclass(frozen=True)
+class Names:
+    """Those of all ranks' tensors."""
 
+    known: set[str]
+    # A wrapper's state dict names the tensors by attribute, past a model's own way to name them.
+    by_attribute: dict[str, str]
 
-def stored_names(stored: Collection[str], known: set[str], prefix: str = "") -> dict[str, str]:
-    """The stored names after `prefix`, by the model's: they may be those of fleet's wrappers."""
-    wrapped, names = prefix + WRAPPER_PREFIX, {}
-    for name in stored:
-        own = name
-        while own.startswith(wrapped) and own not in known:
-            own = prefix + own[len(wrapped) :]
-        names[own] = name
-    return names
+    @classmethod
+    def of(
+        cls, model: paddle.nn.Layer, entries: Mapping[str, Entry], group: Group | None
+    ) -> "Names":
+        first = {id(entry.tensor): name for name, entry in reversed(list(entries.items()))}
+        own = {
+            name: first[id(x)]
+            for name, x in paddle.nn.Layer.state_dict(unwrap_model(model)).items()
+            if id(x) in first and not (name in entries and entries[name].tensor is x)
+        }
+        known, by_attribute = set(), {}
+        for names, renamed in share_objects([list(entries), own], group):
+            known |= set(names)
+            by_attribute |= renamed
+        return cls(known, by_attribute | own)  # stages may differ in what they call a tied weight
+
+    def stored(self, stored: Collection[str], prefix: str = "") -> dict[str, str]:
+        """The stored names, by the model's: they may be those of fleet's wrappers.
+
+        With a `prefix`, they are an optimizer's, as in prefix + tensor + "/" + kind.
+        """
+        names = {}
+        for name in stored:
+            own, slash, kind = name[len(prefix) :].rpartition("/") if prefix else (name, "", "")
+            inner = own
+            while inner.startswith(WRAPPER_PREFIX) and inner not in self.known:
+                inner = inner[len(WRAPPER_PREFIX) :]
+            own = own if inner == own else self.by_attribute.get(inner, inner)
+            names[prefix + own + slash + kind] = name
+        return names
 
 
 def match(

@@ -187,6 +187,34 @@ def test_format_1_opens_with_nadams_uneven_powers_and_two_wrappers():
         assert_close(p, numbers(expected))
 
 
+@pytest.mark.on("pipeline2")
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_format_1_opens_with_the_names_that_a_wrapper_gave_a_pipeline(wrapped):
+    """Two stages saved it after the first of these steps, inside `fleet.distributed_model`."""
+    ids = paddle.arange(8).reshape([2, 4]) % 5
+
+    def make():
+        layers = [LayerDesc(paddle.nn.Linear, 3, 3)] * 2
+        model = pipeline.PipelineLM(LayerDesc(nn.VocabParallelEmbedding, 5, 3), layers)
+        return model, paddle.optimizer.AdamW(0.1, parameters=model.parameters())
+
+    def train(model, optimizer):
+        pipeline.Runner(model, 2).forward_backward(ids, ids)
+        optimizer.step()
+        optimizer.clear_grad()
+
+    (model, optimizer), (resumed, its) = make(), make()
+    for p in model.parameters():
+        p.set_value(np.cos(np.arange(np.prod(p.shape), dtype=np.float32)).reshape(p.shape))
+    train(model, optimizer)
+    given = fleet.distributed_model(resumed) if wrapped else resumed
+    nn.load_checkpoint(DATA / "checkpoint-format-1-pipeline", given, its)
+    train(model, optimizer)
+    train(resumed, its)
+    for p, expected in zip(resumed.parameters(), model.parameters(), strict=True):
+        assert_close(p, numbers(expected))
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int16", "float64", "complex64", "float8_e4m3fn"])
 def test_a_buffer_of_any_dtype_keeps_its_bytes(folder, dtype):
     saved, resumed, copied = models = [paddle.nn.Layer() for _ in range(3)]
