@@ -215,6 +215,18 @@ def test_every_float16_is_widened_exactly(kernel, tokens):
     np.testing.assert_array_equal(out[-1], weight[0].astype(np.float32))
 
 
+@pytest.mark.parametrize("transpose_y", [False, True])
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_few_tokens_logits_keep_their_digits_over_a_long_sum(kernel, tokens, transpose_y):
+    """One float32 chain over these hidden units is off by 4e-7 or more."""
+    rng = np.random.default_rng(0)
+    x, weight = (rng.normal(size=(rows, 8200)).astype(np.float32) for rows in (tokens, 403))
+    stored, logits = weight if transpose_y else weight.T.copy(), np.empty((tokens, 403), np.float32)
+    tiles.CpuProjection(kernel, stored, transpose_y, 403).logits(x).make_in(logits)
+    expected = x.astype(float) @ weight.astype(float).T
+    assert np.linalg.norm(logits - expected) < 2.5e-7 * np.linalg.norm(expected)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it preloads the sanitizer as Linux does")
 def test_no_pass_leaves_its_arrays_under_address_sanitizer(tmp_path):

@@ -4,17 +4,23 @@
 
 #define STREAMS 4
 #define SEGMENT 8192 /* numbers of a row at a time; the worker's cell holds STREAMS of these */
+#define CHAIN 32     /* additions into a subtotal, since a long chain of them loses digits */
 
 /* out[i * gap] += rows[i] . x */
 INLINE void NAME(add_dots)(float *out, const float *rows[STREAMS], int64_t count, int64_t gap,
                            const float *x, int64_t n) {
     floats sums[STREAMS] = {0};
-    int64_t k = 0;
-    for (; k + LANES <= n; k += LANES)
-        UNROLLED (int i = 0; i < STREAMS; i++) sums[i] = FMA(AT(rows[i] + k), AT(x + k), sums[i]);
+    const int64_t whole = n / LANES * LANES;
+    EACH(from, length, 0, whole, CHAIN * LANES) {
+        floats subtotals[STREAMS] = {0};
+        for (int64_t k = from; k < from + length; k += LANES)
+            UNROLLED (int i = 0; i < STREAMS; i++)
+                subtotals[i] = FMA(AT(rows[i] + k), AT(x + k), subtotals[i]);
+        UNROLLED (int i = 0; i < STREAMS; i++) sums[i] += subtotals[i];
+    }
     UNROLLED (int i = 0; i < STREAMS; i++) {
         double sum = NAME(lane_sum)(sums[i]);
-        for (int64_t j = k; j < n; j++) sum += rows[i][j] * x[j];
+        for (int64_t j = whole; j < n; j++) sum += rows[i][j] * x[j];
         if (i < count) out[i * gap] += sum;
     }
 }
@@ -32,6 +38,10 @@ INLINE void NAME(add_multiples)(float *restrict out, const float *rows[STREAMS],
     }
     for (int i = 0; i < count; i++)
         for (int64_t j = k; j < n; j++) out[j] += rows[i][j] * x[i * gap];
+}
+
+INLINE void NAME(carry)(float *restrict totals, float *restrict subtotals, int64_t n) {
+    for (int64_t j = 0; j < n; j++) totals[j] += subtotals[j], subtotals[j] = 0;
 }
 
 /* Adds to raw logits that start as zeros. */
@@ -54,10 +64,13 @@ static TARGET void NAME(few_logits)(const Task *t, Worker *w, int64_t part) {
         for (int64_t c = 0; c < t->tokens; c++) {
             float *out = t->logits.raw + c * t->logits.stride;
             const float *x = t->x + c * t->hidden_pitch;
-            if (m->vocab_last)
-                NAME(add_multiples)(out + column, rows, count, gap, x + row, n);
-            else
+            if (m->vocab_last) {
+                float *subtotals = t->subtotals + c * t->width + column;
+                NAME(add_multiples)(subtotals, rows, count, gap, x + row, n);
+                if ((last - 1 - row) % CHAIN == 0) NAME(carry)(out + column, subtotals, n);
+            } else {
                 NAME(add_dots)(out + row, rows, count, gap, x + column, n);
+            }
         }
     }
 }

@@ -60,6 +60,7 @@ class _CTask(ctypes.Structure):
         (c_double, "share"),
         (c_void_p, "cut offsets entries counts column_starts"),
         (c_int64, "capacity limit"),
+        (c_void_p, "subtotals"),
     )
 
 

@@ -91,6 +91,8 @@ class RawLogits:
             return
         out[:] = 0
         fields |= {"x": padded(self.x, self.x.shape[1]), "weight": self.projection.weight}
+        if self.projection.weight["vocab_last"]:
+            fields["subtotals"] = np.zeros(self.shape, np.float32)
         self.projection.kernel.run(Pass.FEW_LOGITS, self.parts, self.sizes | fields)
 
     @property

@@ -74,6 +74,8 @@ typedef struct {
     int64_t *counts;
     const int64_t *column_starts;
     int64_t capacity, limit;
+
+    float *subtotals; /* zeros, [C, W], for a few tokens' logits from a weight that is [H, W] */
 } Task;
 
 #define ROWS 6 /* of the register tile */
