@@ -30,7 +30,8 @@ from paddle_tp.head.core.objectives import ClassWeight, LabelObjective
 from paddle_tp.head.inputs.plan import Plan
 from paddle_tp.head.inputs.tokens import mask_and_shift, mean_factors
 from paddle_tp.kernels.interface import Coefficients, Extras, Logits, Statistics
-from paddle_tp.kernels.portable import PortableBackend, PortableProjection, RowScaled, accurate_sum
+from paddle_tp.kernels.portable import PortableBackend, accurate_sum
+from paddle_tp.kernels.portable_projection import PortableProjection, RowScaled
 
 # More slices are smaller, but the C allocator keeps small blocks, and the peak then grows.
 _SLICES = 32

@@ -2,14 +2,13 @@
 
 import math
 import weakref
-from dataclasses import dataclass
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.modes import device_type, dtype_name, in_static_graph
-from paddle_tp._paddle.tensors import cast, contiguous, is_nonzero, narrow, pad, sum_dtype
+from paddle_tp._paddle.tensors import cast, is_nonzero, pad, sum_dtype
 from paddle_tp.kernels.accumulator import MatmulAccumulator
 from paddle_tp.kernels.divergences import Comparison, keep, weighted
 from paddle_tp.kernels.interface import (
@@ -21,6 +20,7 @@ from paddle_tp.kernels.interface import (
     Logits,
     Statistics,
 )
+from paddle_tp.kernels.portable_projection import PortableProjection, RowScaled
 
 TEMPORARIES = 5  # arrays of a chunk's size that a row pass holds at once, unless it is in place
 # Below it, products turn denormal and slow a CPU's matmuls.
@@ -36,14 +36,6 @@ def accurate_sum(x: Tensor, axis: int) -> Tensor:
         block = next((n for n in range(32, 7, -1) if x.shape[1] % n == 0), None)
         x = x if block is None else x.reshape([x.shape[0], -1, block]).sum(2)
     return cast(cast(x, "float64").sum(axis), dtype_name(x))
-
-
-@dataclass(frozen=True)
-class RowScaled:
-    """The gradient `scale * values`. The matmuls apply the scale to their small operand."""
-
-    values: Tensor  # [C, W]
-    scale: Tensor  # [C, 1]
 
 
 class PortableBackend:
@@ -96,11 +88,11 @@ class PortableBackend:
             values = values.values.multiply_(values.scale)
         paddle.scatter_(matrix, rows, pad(cast(values, self.sum_dtype), 1, matrix.shape[1]))
 
-    def projection(self, weight: Tensor, transpose_y: bool, width: int) -> "PortableProjection":
+    def projection(self, weight: Tensor, transpose_y: bool, width: int) -> PortableProjection:
         return PortableProjection(weight, transpose_y, width, self.matmul_dtype)
 
     def accumulator(
-        self, projection: "PortableProjection", shapes: GradientShapes, counted: int | None = None
+        self, projection: PortableProjection, shapes: GradientShapes, counted: int | None = None
     ) -> MatmulAccumulator:
         return MatmulAccumulator(self, projection, shapes)
 
@@ -240,36 +232,6 @@ class PortableBackend:
         if self.device != "cpu":
             return x.exp()
         return keep(paddle, ~(x < _SMALLEST_EXPONENT[self.sum_dtype]), x.exp())
-
-
-class PortableProjection:
-    def __init__(self, weight: Tensor, transpose_y: bool, width: int, dtype: str) -> None:
-        self.transpose_y = transpose_y
-        self.axis = 0 if transpose_y else 1
-        self.dtype = dtype
-        self.weight = cast(contiguous(narrow(weight, self.axis, 0, width)), dtype)
-
-    def logits(self, x: Tensor) -> Tensor:
-        return paddle.matmul(x, self.weight, transpose_y=self.transpose_y)
-
-    def input_gradient(self, gradient: Tensor | RowScaled) -> Tensor:
-        if isinstance(gradient, RowScaled):
-            product = self.input_gradient(gradient.values)
-            return cast(product, dtype_name(gradient.scale)) * gradient.scale
-        gradient = cast(gradient, self.dtype)
-        return paddle.matmul(gradient, self.weight, transpose_y=not self.transpose_y)
-
-    def weight_gradient(self, gradient: Tensor | RowScaled, x: Tensor) -> Tensor:
-        if isinstance(gradient, RowScaled):
-            x = cast(cast(x, dtype_name(gradient.scale)) * gradient.scale, self.dtype)
-            gradient = gradient.values
-        gradient = cast(gradient, self.dtype)
-        left, right = (gradient, x) if self.transpose_y else (x, gradient)
-        return paddle.matmul(left, right, transpose_x=True)
-
-    def add_weight_gradient(self, total: Tensor, gradient: Tensor | RowScaled, x: Tensor) -> None:
-        part = cast(self.weight_gradient(gradient, x), dtype_name(total))
-        total.add_(pad(part, self.axis, total.shape[self.axis]))
 
 
 def _is_plain(logits: Logits) -> bool:
