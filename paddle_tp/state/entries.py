@@ -82,7 +82,8 @@ class Names:
             for name, x in paddle.nn.Layer.state_dict(unwrap_model(model)).items()
             if id(x) in first and not (name in entries and entries[name].tensor is x)
         }
-        known, by_attribute = set(), {}
+        known: set[str] = set()
+        by_attribute: dict[str, str] = {}
         for names, renamed in share_objects([list(entries), own], group):
             known |= set(names)
             by_attribute |= renamed
