@@ -24,7 +24,7 @@ from paddle.base import core
 from paddle_tp._paddle.delivery import DeferredGradient, Destination
 from paddle_tp._paddle.graphs import trace_custom_gradient
 from paddle_tp._paddle.modes import dtype_name, in_static_graph, without_amp
-from paddle_tp._paddle.tensors import cast
+from paddle_tp._paddle.tensors import cast, castable
 from paddle_tp._paddle.unchecked import with_current_setting
 
 Gradients = Sequence[Tensor | DeferredGradient | None]
@@ -241,6 +241,6 @@ def _trace(
 
 def _typed_like(gradient: Tensor, x: Tensor) -> Tensor:
     """A traced gradient must have its input's very type, down to which sizes are unknown."""
-    gradient = paddle.assign(cast(gradient, dtype_name(x)))
+    gradient = paddle.assign(cast(castable(gradient, dtype_name(x)), dtype_name(x)))
     gradient.set_type(x.type())
     return gradient

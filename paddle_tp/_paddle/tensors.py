@@ -1,5 +1,6 @@
 """Checks and conversions of tensor arguments."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from paddle_tp._paddle.modes import device_type, dtype_name, has_data, in_static
 HALVES = ("float16", "bfloat16")
 FLOATS = ("float32", "float64", *HALVES)
 INTEGERS = ("int64", "int32", "int16", "int8", "uint8")
+_CAST_BLOCK = 2**20  # numbers at a time, so that a weight's gradient needs no second wide copy
 
 
 def check_tensor(name: str, value: Any, dtypes: Sequence[str], ndim: int | None = None) -> None:
@@ -35,7 +37,34 @@ def sum_dtype(dtype: str) -> str:
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
-    return x if dtype_name(x) == dtype else x.astype(dtype)
+    if dtype_name(x) == dtype:
+        return x
+    if not _is_miscast(x, dtype) or in_static_graph() or 0 in x.shape:
+        return x.astype(dtype)
+    if paddle.is_grad_enabled() and not x.stop_gradient:  # an activation is never that small
+        return x.astype(dtype)
+    if math.prod(x.shape) <= _CAST_BLOCK:
+        return castable(x, dtype).astype(dtype)
+    flat, result = x.reshape([-1]), paddle.empty([math.prod(x.shape)], dtype)
+    for start in range(0, flat.shape[0], _CAST_BLOCK):
+        result[start : start + _CAST_BLOCK] = cast(flat[start : start + _CAST_BLOCK], dtype)
+    return result.reshape(x.shape)
+
+
+def castable(gradient: Tensor, dtype: str) -> Tensor:
+    """With 0 for the numbers that a cast to `dtype` should make 0, but does not.
+
+    On a CPU, Paddle's cast to float16 multiplies numbers between 2**-89 and 2**-77 by 2**64. The
+    tail of a softmax has such numbers.
+    """
+    if not _is_miscast(gradient, dtype):
+        return gradient
+    return paddle.nn.functional.hardshrink(computable(gradient), 2**-26)
+
+
+def _is_miscast(x: Tensor, dtype: str) -> bool:
+    wider = dtype_name(x) in FLOATS and dtype_name(x) != dtype
+    return dtype == "float16" and wider and device_type(x) == "cpu"
 
 
 def computable(x: Tensor) -> Tensor:

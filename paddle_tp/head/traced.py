@@ -13,9 +13,11 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.autograd import Gradients, custom_gradient, needs_gradient
+from paddle_tp._paddle.modes import dtype_name
 from paddle_tp._paddle.tensors import (
     after,
     cast,
+    castable,
     computable,
     is_nonzero,
     join,
@@ -226,7 +228,7 @@ class TracedTokens(TracedHead):
 
         found = iter(self.over_slices(x, weight, bias, differentiate))
         return [
-            next(found)[-1] if wanted[0] else None,
+            castable(next(found)[-1], dtype_name(self.head.hidden)) if wanted[0] else None,
             pad(join(next(found), axis), axis, columns) if wanted[1] else None,
             pad(join(next(found), 0), 0, columns) if wanted[2] else None,
         ]

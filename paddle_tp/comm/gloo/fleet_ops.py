@@ -8,7 +8,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.groups import Group, core, default_group, wrap_model_parallel_op
-from paddle_tp._paddle.tensors import check_tensor, computable
+from paddle_tp._paddle.modes import dtype_name
+from paddle_tp._paddle.tensors import cast, castable, check_tensor, computable
 from paddle_tp.comm import collectives, transport
 from paddle_tp.comm.gloo.mailboxes import Task, finished_task
 from paddle_tp.comm.groups import is_gloo
@@ -85,7 +86,9 @@ def _cross_entropy(
             f"label holds {int(label[outside][0])}, outside the vocabulary [0, {vocab}). Use "
             f"ignore_index ({ignore_index}) for tokens that should not count."
         )
-    z = computable(logits)
+    z, dtype = computable(logits), dtype_name(logits)
+    if dtype == "float16" and not z.stop_gradient:
+        z.register_hook(lambda gradient: castable(gradient, dtype))
     z = z - transport.start_stack(z.detach().max(-1, keepdim=True), group).wait().max(0)
     local = label - group.rank * width
     picked = paddle.take_along_axis(z, local.clip(0, width - 1), -1, broadcast=False)
@@ -96,7 +99,7 @@ def _cross_entropy(
     total, target = collectives.all_reduce(paddle.concat(shares, -1), group).split(2, -1)
     loss = paddle.where(counts, total.log() - target, paddle.zeros_like(total))
     softmax = exponentials.detach() / total.detach().astype(z.dtype) if with_softmax else None
-    return loss.astype(logits.dtype), None if softmax is None else softmax.astype(logits.dtype)
+    return loss.astype(dtype), None if softmax is None else cast(softmax, dtype)
 
 
 def _equal(x: Tensor, group: Group) -> list[int]:
