@@ -26,7 +26,9 @@ class Suite:
     shape: tuple[int, int, int] = (2048, 576, 49152)  # N, H, V
     threads: int = 1
     ranks: int = 1
-    repeats: int = 1  # in one turn
+    # Runs in one turn. A virtual machine may give idle memory back to its host, and a contender
+    # that allocates much then waits for it in its first run.
+    repeats: int = 2
 
 
 OPTIONS = [
@@ -48,10 +50,10 @@ SUITES = {
     "ranks": Suite("Two ranks of one thread", ["floor", OURS, NLP], ranks=2),
     "h2048": Suite("N = 1,024, H = 2,048", ["floor", OURS, COLUMNS], (1024, 2048, 32000)),
     "h4096": Suite("N = 512, H = 4,096", ["floor", OURS, COLUMNS], (512, 4096, 32000)),
-    "tokens": Suite("Ten times the tokens", [OURS], (20480, 576, 49152)),
-    "options": Suite("Options", ["floor", OURS, *OPTIONS]),
+    "tokens": Suite("Ten times the tokens", [OURS], (20480, 576, 49152), repeats=1),
+    "options": Suite("Options", ["floor", OURS, *OPTIONS], repeats=1),
     "distillation": Suite(
-        "Distillation", ["distillation floor", "forward KL", "reverse KL", "JSD"]
+        "Distillation", ["distillation floor", "forward KL", "reverse KL", "JSD"], repeats=1
     ),
     "token": Suite(
         "Sampling one token",
@@ -59,7 +61,7 @@ SUITES = {
         (1, 576, 49152),
         repeats=20,
     ),
-    "batch": Suite("Sampling 256 tokens", SAMPLERS, (256, 576, 49152)),
+    "batch": Suite("Sampling 256 tokens", SAMPLERS, (256, 576, 49152), repeats=1),
 }
 
 
@@ -98,8 +100,9 @@ def plot(results: Results, path: Path) -> None:
         if name in (OURS, *TORCH, *PADDLE, NLP):
             point, color = (row["extra_mib"], row["seconds"]), "C3" if "paddle_tp" in name else "C0"
             axes.plot(*point, "o", color=color)
+            lift = -12 if name in PADDLE else 6
             axes.annotate(
-                name, point, (0, 6), textcoords="offset points", color=color, ha="center", size=8
+                name, point, (0, lift), textcoords="offset points", color=color, ha="center", size=8
             )
     axes.set_xscale("log")
     axes.set(xlim=(25, right), xlabel="peak memory beyond the gradients (MiB)", ylabel="seconds")
@@ -112,7 +115,7 @@ def plot(results: Results, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=list(SUITES), default=list(SUITES))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--peer-rounds", type=int, default=2)
     parser.add_argument("--nlp-python", help="a Python that has PaddleNLP; else it is left out")
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "benchmark.png")
