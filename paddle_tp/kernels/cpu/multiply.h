@@ -45,15 +45,22 @@ INLINE void NAME(register_tile)(int vectors, int packs, Worker *w, const Product
     const uint64_t turns = (uint64_t)p->depth / PACE, rest = (uint64_t)p->depth % PACE;
 #define ONWARD upper += step, lower += step, packed += ROWS, b += PANEL
     for (const char *const *wish = grant(w, turns), *const *end = wish + turns; wish < end; wish++)
-        UNROLLED (int k = 0; k < PACE; k++, ONWARD) {
-            OPAQUE(upper);
-            OPAQUE(lower);
-            if (k * RUN % PACE == 0) __builtin_prefetch(*wish + k * RUN / PACE * 64, 0, 2);
-            if (packs) __builtin_prefetch(lower + 8 * step + 2 * sizeof(float));
-            UNROLLED (int j = 0; j < vectors * LANES; j += LINE) __builtin_prefetch(b + 256 + j);
-            NAME(step)(vectors, sums, upper, lower, row, b);
-            if (packs) memcpy(packed, upper, ROWS * sizeof(float));
-        }
+#if LANES == 16 /* PACE of these steps, unrolled, would crowd the cache of decoded instructions */
+#pragma GCC unroll 1
+#else
+#pragma GCC unroll 16
+#endif
+        for (int line = 0; line < RUN; line++)
+            UNROLLED (int k = 0; k < PACE / RUN; k++, ONWARD) {
+                OPAQUE(upper);
+                OPAQUE(lower);
+                if (k == 0) __builtin_prefetch(*wish + line * 64, 0, 2);
+                if (packs) __builtin_prefetch(lower + 8 * step + 2 * sizeof(float));
+                UNROLLED (int j = 0; j < vectors * LANES; j += LINE)
+                    __builtin_prefetch(b + 256 + j);
+                NAME(step)(vectors, sums, upper, lower, row, b);
+                if (packs) memcpy(packed, upper, ROWS * sizeof(float));
+            }
     _Pragma("GCC unroll 1")
     for (int k = rest; k > 0; k--, ONWARD) {
         OPAQUE(k);
