@@ -26,6 +26,7 @@ class Suite:
     shape: tuple[int, int, int] = (2048, 576, 49152)  # N, H, V
     threads: int = 1
     ranks: int = 1
+    rounds: int = 2
     # Runs in one turn. A virtual machine may give idle memory back to its host, and a contender
     # that allocates much then waits for it in its first run.
     repeats: int = 2
@@ -48,20 +49,24 @@ SUITES = {
     ),
     "threads": Suite("Two threads", [LIMIT, "floor", OURS, *TORCH], threads=2),
     "ranks": Suite("Two ranks of one thread", ["floor", OURS, NLP], ranks=2),
-    "h2048": Suite("N = 1,024, H = 2,048", ["floor", OURS, COLUMNS], (1024, 2048, 32000)),
-    "h4096": Suite("N = 512, H = 4,096", ["floor", OURS, COLUMNS], (512, 4096, 32000)),
+    "h2048": Suite("N = 1,024, H = 2,048", ["floor", OURS, COLUMNS], (1024, 2048, 32000), rounds=3),
+    "h4096": Suite("N = 512, H = 4,096", ["floor", OURS, COLUMNS], (512, 4096, 32000), rounds=3),
     "tokens": Suite("Ten times the tokens", [OURS], (20480, 576, 49152), repeats=1),
-    "options": Suite("Options", ["floor", OURS, *OPTIONS], repeats=1),
+    "options": Suite("Options", ["floor", OURS, *OPTIONS], rounds=4, repeats=1),
     "distillation": Suite(
-        "Distillation", ["distillation floor", "forward KL", "reverse KL", "JSD"], repeats=1
+        "Distillation",
+        ["distillation floor", "forward KL", "reverse KL", "JSD"],
+        rounds=4,
+        repeats=1,
     ),
     "token": Suite(
         "Sampling one token",
         [*SAMPLERS, *(f"{name}, weight [H, V]" for name in SAMPLERS[:2])],
         (1, 576, 49152),
+        rounds=4,
         repeats=20,
     ),
-    "batch": Suite("Sampling 256 tokens", SAMPLERS, (256, 576, 49152), repeats=1),
+    "batch": Suite("Sampling 256 tokens", SAMPLERS, (256, 576, 49152), rounds=4, repeats=1),
 }
 
 
@@ -115,16 +120,16 @@ def plot(results: Results, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=list(SUITES), default=list(SUITES))
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, help="by default each suite's own")
     parser.add_argument("--peer-rounds", type=int, default=2)
     parser.add_argument("--nlp-python", help="a Python that has PaddleNLP; else it is left out")
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "benchmark.png")
     arguments = parser.parse_args()
     for name in arguments.suites:
-        results = run_suite(
-            SUITES[name], arguments.rounds, arguments.peer_rounds, arguments.nlp_python
-        )
-        print(table(SUITES[name].title, results), end="\n\n", flush=True)
+        suite = SUITES[name]
+        rounds = arguments.rounds or suite.rounds
+        results = run_suite(suite, rounds, arguments.peer_rounds, arguments.nlp_python)
+        print(table(suite.title, results), end="\n\n", flush=True)
         if name == "peers":
             plot(results, arguments.plot)
 
