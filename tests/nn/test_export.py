@@ -43,6 +43,7 @@ def gradients(model, outputs):
     return [numbers(p.grad) for p in model.parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sequence", "full_graph"),
     [
@@ -64,6 +65,7 @@ def test_one_trace_matches_eager_for_every_length(sequence, full_graph):
     assert not full_graph or model.forward.get_traced_count() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequence", [pytest.param(False, marks=on_ranks_too), True])
 def test_enable_static_matches_eager(sequence):
     eager, expected = build(sequence), []
@@ -88,6 +90,7 @@ def test_enable_static_matches_eager(sequence):
         paddle.disable_static()
 
 
+@pytest.mark.slow
 def test_exports_run_in_a_fresh_launch_and_without_the_package(tmp_path):
     """One process's export, and two ranks' exports as shards and as one dense model."""
     model = build(False)
