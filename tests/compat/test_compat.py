@@ -78,6 +78,7 @@ class TestLogits:
     def test_a_weight_that_is_not_distributed_is_whole(self, linear, keep_sharded):
         check_logits(None, linear, keep_sharded)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("full_graph", [True, False])
     def test_to_static(self, group, linear, keep_sharded, full_graph):
         check_logits(

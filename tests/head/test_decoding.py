@@ -86,6 +86,7 @@ def exact_distribution(logits, temperature=1.0, top_k=None, top_p=None):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_sampled_frequencies_follow_the_exact_distribution(group, backend, options):
     logits, draws = np.random.default_rng(3).normal(size=23).round(1), 20000
     logits[4] = -np.inf

@@ -24,11 +24,15 @@ from support.cases import (
 
 
 def seeds(start, count):
-    """A third of them also on 2 or 3 ranks, in turn, where each costs several times as much."""
-    return [
-        pytest.param(seed, marks=pytest.mark.on(1, *[2 + i // 2 % 2] * (i < count // 3)))
-        for i, seed in enumerate(range(start, start + count))
-    ]
+    """A third of them also on 2 or 3 ranks, in turn, where each costs several times as much.
+
+    `make test-quick` takes the first six.
+    """
+    cases = []
+    for i in range(count):
+        on = pytest.mark.on(1, *[2 + i // 2 % 2] * (i < count // 3))
+        cases.append(pytest.param(start + i, marks=[on] if i < 6 else [on, pytest.mark.slow]))
+    return cases
 
 
 def case_for(seed, group, backend):
