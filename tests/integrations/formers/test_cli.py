@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -64,8 +65,10 @@ def write_inputs(folder, words):
 
 def start(folder, side, ranks, **settings):
     data = f"./{settings.setdefault('stage', 'SFT')}.jsonl"
+    # Loading deletes and rewrites a metadata file in the model's folder, so jobs cannot share one.
+    shutil.copytree(folder / "model", folder / f"{side}-model")
     recipe = {
-        "model_name_or_path": "./model",
+        "model_name_or_path": f"./{side}-model",
         "output_dir": f"./{side}",
         "device": "cpu",
         "_attn_implementation": "eager",
