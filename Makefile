@@ -21,7 +21,7 @@ test-large: $(VENV)/.installed-dev
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(PYTEST) --on 1 --on 2 -m "not slow" -k "not cuda" \
-		tests/test_released_api.py tests/comm tests/head tests/ops tests/nn tests/compat
+		tests/test_released_api.py tests/comm tests/head tests/ops tests/nn tests/compat tests/fuse
 
 # The CUDA kernels under the oldest Triton that the package allows. `make test` has the newest.
 test-oldest-triton: $(VENV)/.installed-dev $(VENV)/oldest-triton/triton

@@ -16,8 +16,8 @@ _EXPORTS = {
     "comm.unchecked": ["unchecked"],
     "compat.fused_loss": ["FusedHeadAndCrossEntropy", "fused_head_and_loss_fn"],
     "compat.matmul": ["parallel_linear", "parallel_matmul"],
-    "compat.patch.patching": ["Patch", "patch"],
-    "compat.patch.trainers": ["patch_trainers"],
+    "fuse.patching": ["Patch", "patch"],
+    "fuse.trainers": ["patch_trainers"],
     "head.api.counting": ["TokenCount", "count_tokens"],
     "head.api.cross_entropy": ["linear_cross_entropy", "vocab_parallel_cross_entropy"],
     "head.api.decoding": ["linear_sample", "linear_top_k"],
@@ -66,8 +66,8 @@ if TYPE_CHECKING:
     from paddle_tp.comm.unchecked import unchecked
     from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
     from paddle_tp.compat.matmul import parallel_linear, parallel_matmul
-    from paddle_tp.compat.patch.patching import Patch, patch
-    from paddle_tp.compat.patch.trainers import patch_trainers
+    from paddle_tp.fuse.patching import Patch, patch
+    from paddle_tp.fuse.trainers import patch_trainers
     from paddle_tp.head.api.counting import TokenCount, count_tokens
     from paddle_tp.head.api.cross_entropy import linear_cross_entropy, vocab_parallel_cross_entropy
     from paddle_tp.head.api.decoding import linear_sample, linear_top_k

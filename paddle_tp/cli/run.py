@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from paddle_tp._tools.launch import CommandError
-from paddle_tp.compat import site
+from paddle_tp.fuse import site
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,1 +1,1 @@
-"""PaddleNLP's names and signatures, and `patch` for its models and PaddleFormers'."""
+"""PaddleNLP's four names, with their signatures."""

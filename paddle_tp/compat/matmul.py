@@ -8,7 +8,7 @@ from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import device_type, entry_point, in_static_graph
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import tensor_parallel_group
-from paddle_tp.compat.patch.products import defer_head
+from paddle_tp.fuse.products import defer_head
 from paddle_tp.ops.matmul import check_linear, linear
 
 _NAMES = ("lm_output", "logit_weights")

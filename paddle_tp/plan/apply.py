@@ -16,7 +16,7 @@ from paddle_tp._paddle.unchecked import carry_into_backward
 from paddle_tp.comm import guards, transport
 from paddle_tp.comm.agreement import Agreement, checksum
 from paddle_tp.comm.groups import tensor_parallel_group
-from paddle_tp.compat.patch.patching import fuse_by_default
+from paddle_tp.fuse.patching import fuse_by_default
 from paddle_tp.ops.matmul import widen
 from paddle_tp.plan.changes import RECORD, Changes
 from paddle_tp.plan.gradients import GradientSums

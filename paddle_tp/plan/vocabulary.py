@@ -13,7 +13,7 @@ from paddle_tp._paddle.modes import dtype_name
 from paddle_tp._paddle.tensors import cast, computable, to_host
 from paddle_tp.comm import collectives
 from paddle_tp.comm.placement import Placement, placement_of
-from paddle_tp.compat.patch.products import defer_head
+from paddle_tp.fuse.products import defer_head
 from paddle_tp.ops.embedding import check_ids, partial_embedding, zero_unless
 from paddle_tp.ops.linear import column_parallel_linear
 from paddle_tp.ops.matmul import linear

@@ -11,7 +11,7 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 from scipy.special import log_softmax
 
 import paddle_tp as tp
-from paddle_tp.compat.patch import losses
+from paddle_tp.fuse import losses
 from support.steps import (
     LENGTH,
     VOCAB,

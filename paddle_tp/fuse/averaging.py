@@ -11,12 +11,12 @@ from paddle import Tensor
 
 from paddle_tp._paddle.modes import is_tensor
 from paddle_tp._paddle.wrappers import is_last_stage, is_pipe, pipeline_losses
-from paddle_tp.compat.patch import criteria
-from paddle_tp.compat.patch.call import Step
-from paddle_tp.compat.patch.edits import Edits, swapped
-from paddle_tp.compat.patch.fusion import Fusion, fusion_of
-from paddle_tp.compat.patch.libraries import FORMERS, ancestry, is_trainer
-from paddle_tp.compat.patch.report import Report
+from paddle_tp.fuse import criteria
+from paddle_tp.fuse.call import Step
+from paddle_tp.fuse.edits import Edits, swapped
+from paddle_tp.fuse.fusion import Fusion, fusion_of
+from paddle_tp.fuse.libraries import FORMERS, ancestry, is_trainer
+from paddle_tp.fuse.report import Report
 from paddle_tp.head.api.counting import count_tokens
 
 # Many models take a `loss_mask`, but only these hand it on to their criterion.

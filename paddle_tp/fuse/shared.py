@@ -12,8 +12,8 @@ from paddle_tp._paddle.modes import device_type, entry_point
 from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.compat import matmul
 from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
-from paddle_tp.compat.patch.edits import Edits
-from paddle_tp.compat.patch.libraries import FORMERS, NLP
+from paddle_tp.fuse.edits import Edits
+from paddle_tp.fuse.libraries import FORMERS, NLP
 
 MARK = "_paddle_tp_replacement"
 

@@ -15,7 +15,7 @@ from paddle.nn import functional as F
 from scipy.special import log_softmax
 
 import paddle_tp as tp
-from paddle_tp.compat.patch.patching import fuse_by_default
+from paddle_tp.fuse.patching import fuse_by_default
 from paddle_tp.head.core.loop import ChunkLoop
 from support.plain_model import Plain, masked_mean, through, token_losses
 from support.steps import (

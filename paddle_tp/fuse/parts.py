@@ -7,7 +7,7 @@ import paddle
 from paddle_tp._paddle.wrappers import embedding_rows, wrapped_model
 from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.comm.placement import placement_of
-from paddle_tp.compat.patch.libraries import FLEET, FORMERS, NLP, ancestry
+from paddle_tp.fuse.libraries import FLEET, FORMERS, NLP, ancestry
 
 _ADAPTERS = tuple(f"{library}.peft." for library in (NLP, FORMERS, FLEET))
 _NESTED_CONFIGS = ("text_config", "llm_config")

@@ -17,14 +17,14 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.modes import entry_point, in_static_graph
-from paddle_tp.compat.patch import criteria, deferred
-from paddle_tp.compat.patch.call import PatchOptions
-from paddle_tp.compat.patch.edits import Edits, swapped
-from paddle_tp.compat.patch.factors import Factors
-from paddle_tp.compat.patch.interception import current, suspended
-from paddle_tp.compat.patch.libraries import FORMERS, NLP, NLP_FAMILIES, nlp_module
-from paddle_tp.compat.patch.operations import InterceptedCall, show_factors_to_data_parallel
-from paddle_tp.compat.patch.report import Report
+from paddle_tp.fuse import criteria, deferred
+from paddle_tp.fuse.call import PatchOptions
+from paddle_tp.fuse.edits import Edits, swapped
+from paddle_tp.fuse.factors import Factors
+from paddle_tp.fuse.interception import current, suspended
+from paddle_tp.fuse.libraries import FORMERS, NLP, NLP_FAMILIES, nlp_module
+from paddle_tp.fuse.operations import InterceptedCall, show_factors_to_data_parallel
+from paddle_tp.fuse.report import Report
 from paddle_tp.head.api.log_probs import linear_log_probs
 
 SWITCH = "use_fused_head_and_loss_fn"

@@ -4,14 +4,14 @@ import importlib.util
 import sys
 from typing import Any, Literal
 
-from paddle_tp.compat.patch import averaging
-from paddle_tp.compat.patch.call import PatchOptions
-from paddle_tp.compat.patch.edits import Edits
-from paddle_tp.compat.patch.fusion import fuse, fusion_of
-from paddle_tp.compat.patch.libraries import FORMERS, NLP
-from paddle_tp.compat.patch.preference import fuse_preferences
-from paddle_tp.compat.patch.report import Report
-from paddle_tp.compat.patch.shared import replace_functions
+from paddle_tp.fuse import averaging
+from paddle_tp.fuse.call import PatchOptions
+from paddle_tp.fuse.edits import Edits
+from paddle_tp.fuse.fusion import fuse, fusion_of
+from paddle_tp.fuse.libraries import FORMERS, NLP
+from paddle_tp.fuse.preference import fuse_preferences
+from paddle_tp.fuse.report import Report
+from paddle_tp.fuse.shared import replace_functions
 from paddle_tp.head.api.metrics import Metrics
 
 

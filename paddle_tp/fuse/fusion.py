@@ -15,14 +15,14 @@ from paddle import Tensor
 from paddle_tp._paddle import sites, wrappers
 from paddle_tp._paddle.modes import entry_point, in_static_graph
 from paddle_tp.comm import collectives
-from paddle_tp.compat.patch import deferred, trainer_log
-from paddle_tp.compat.patch.call import PatchOptions, Step
-from paddle_tp.compat.patch.deferred import DeferredLogits, UnfusableError
-from paddle_tp.compat.patch.edits import Edits
-from paddle_tp.compat.patch.interception import current
-from paddle_tp.compat.patch.operations import InterceptedCall
-from paddle_tp.compat.patch.parts import built_vocabularies, configured_vocabularies, unwrap
-from paddle_tp.compat.patch.report import Report
+from paddle_tp.fuse import deferred, trainer_log
+from paddle_tp.fuse.call import PatchOptions, Step
+from paddle_tp.fuse.deferred import DeferredLogits, UnfusableError
+from paddle_tp.fuse.edits import Edits
+from paddle_tp.fuse.interception import current
+from paddle_tp.fuse.operations import InterceptedCall
+from paddle_tp.fuse.parts import built_vocabularies, configured_vocabularies, unwrap
+from paddle_tp.fuse.report import Report
 from paddle_tp.head.api.decoding import linear_top_k
 
 Function = Callable[..., Any]

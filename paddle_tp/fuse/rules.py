@@ -19,7 +19,7 @@ from paddle_tp._paddle.modes import dtype_name
 from paddle_tp._paddle.sites import ALIAS_METHOD
 from paddle_tp._paddle.tensors import FLOATS, cast
 from paddle_tp.comm import collectives
-from paddle_tp.compat.patch.factors import Factors
+from paddle_tp.fuse.factors import Factors
 
 Again = Callable[[Tensor], Tensor]
 

@@ -17,12 +17,12 @@ from paddle_tp._paddle.modes import is_tensor
 from paddle_tp._paddle.wrappers import has_hooks
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import tensor_parallel_group
-from paddle_tp.compat.patch.call import Call
-from paddle_tp.compat.patch.deferred import DeferredLogits, factors_of
-from paddle_tp.compat.patch.factors import Factors
-from paddle_tp.compat.patch.libraries import FORMERS, NLP_FAMILIES, ancestry, nlp_module
-from paddle_tp.compat.patch.losses import fused_loss
-from paddle_tp.compat.patch.products import bound_arguments, make_factors, stand_in
+from paddle_tp.fuse.call import Call
+from paddle_tp.fuse.deferred import DeferredLogits, factors_of
+from paddle_tp.fuse.factors import Factors
+from paddle_tp.fuse.libraries import FORMERS, NLP_FAMILIES, ancestry, nlp_module
+from paddle_tp.fuse.losses import fused_loss
+from paddle_tp.fuse.products import bound_arguments, make_factors, stand_in
 from paddle_tp.head.api.counting import count_tokens
 
 Function = Callable[..., Any]

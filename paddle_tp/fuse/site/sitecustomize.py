@@ -21,6 +21,6 @@ def _run(name: str, paths: "list[str]") -> None:
 
 if __name__ == "sitecustomize":
     _import_own_package()
-    importlib.import_module("paddle_tp.compat.site").start()
+    importlib.import_module("paddle_tp.fuse.site").start()
     # This file hides the environment's own.
     _run("sitecustomize", [path for path in sys.path if Path(path) != Path(__file__).parent])

@@ -12,12 +12,12 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.sites import current_modes
-from paddle_tp.compat.patch import containers
-from paddle_tp.compat.patch.factors import Factors
-from paddle_tp.compat.patch.interception import suspended
-from paddle_tp.compat.patch.operands import Operands
-from paddle_tp.compat.patch.report import Report
-from paddle_tp.compat.patch.rules import COMMUTATIVE, RULES
+from paddle_tp.fuse import containers
+from paddle_tp.fuse.factors import Factors
+from paddle_tp.fuse.interception import suspended
+from paddle_tp.fuse.operands import Operands
+from paddle_tp.fuse.report import Report
+from paddle_tp.fuse.rules import COMMUTATIVE, RULES
 
 # Paddle's C++ code rejects a stand-in by the name of its type, so that name says who made it.
 TYPE_NAME = "logits that paddle_tp.patch deferred"

@@ -14,10 +14,10 @@ from paddle.autograd import PyLayer
 from paddle_tp._paddle import sites
 from paddle_tp._paddle.modes import dtype_name, in_static_graph
 from paddle_tp._paddle.tensors import INTEGERS
-from paddle_tp.compat.patch import criteria, deferred, fleet_head, losses, products
-from paddle_tp.compat.patch.call import Call
-from paddle_tp.compat.patch.edits import Edits
-from paddle_tp.compat.patch.interception import current, inside, installed, suspended
+from paddle_tp.fuse import criteria, deferred, fleet_head, losses, products
+from paddle_tp.fuse.call import Call
+from paddle_tp.fuse.edits import Edits
+from paddle_tp.fuse.interception import current, inside, installed, suspended
 
 Function = Callable[..., Any]
 _MARK = "_paddle_tp_intercepts"

@@ -14,10 +14,10 @@ import paddle
 
 from paddle_tp.comm import transport
 from paddle_tp.comm.groups import world_group
-from paddle_tp.compat.patch.call import PatchOptions
-from paddle_tp.compat.patch.edits import Edits
-from paddle_tp.compat.patch.libraries import is_trainer
-from paddle_tp.compat.patch.report import Report
+from paddle_tp.fuse.call import PatchOptions
+from paddle_tp.fuse.edits import Edits
+from paddle_tp.fuse.libraries import is_trainer
+from paddle_tp.fuse.report import Report
 
 _STEPS = ("training_step", "prediction_step")
 _MARK = "_paddle_tp_logs"

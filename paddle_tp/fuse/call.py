@@ -7,7 +7,7 @@ from typing import Any, Literal
 from paddle import Tensor
 
 from paddle_tp import _checks
-from paddle_tp.compat.patch.report import Report
+from paddle_tp.fuse.report import Report
 from paddle_tp.head.inputs.options import Execution
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import check_group, tensor_parallel_group
-from paddle_tp.compat.patch.call import Call
-from paddle_tp.compat.patch.libraries import FLEET, ancestry
-from paddle_tp.compat.patch.products import bound_arguments, defer_head
+from paddle_tp.fuse.call import Call
+from paddle_tp.fuse.libraries import FLEET, ancestry
+from paddle_tp.fuse.products import bound_arguments, defer_head
 
 Function = Callable[..., Any]
 

@@ -10,8 +10,8 @@ import json
 import os
 from types import ModuleType
 
-from paddle_tp.compat.patch.imports import after_import
-from paddle_tp.compat.patch.libraries import FORMERS, TRAINER_MODULES
+from paddle_tp.fuse.imports import after_import
+from paddle_tp.fuse.libraries import FORMERS, TRAINER_MODULES
 
 OPTIONS = "PADDLE_TP_RUN"
 
@@ -21,7 +21,7 @@ def start() -> None:
 
     @functools.cache
     def patch_once() -> None:
-        importlib.import_module("paddle_tp.compat.patch.trainers").patch_trainers(**options)
+        importlib.import_module("paddle_tp.fuse.trainers").patch_trainers(**options)
 
     after_import(dict.fromkeys(TRAINER_MODULES, lambda module: patch_once()))
     after_import(
@@ -34,6 +34,6 @@ def start() -> None:
 
 
 def _on_cpu(repair: str, module: ModuleType) -> None:
-    repairs = importlib.import_module("paddle_tp.compat.cpu_trainers")
+    repairs = importlib.import_module("paddle_tp.fuse.cpu_trainers")
     if repairs.has_only_cpus():
         getattr(repairs, repair)(module)

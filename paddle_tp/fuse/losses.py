@@ -13,16 +13,16 @@ from paddle import Tensor
 
 from paddle_tp._paddle.modes import amp_dtype, dtype_name, without_amp
 from paddle_tp._paddle.tensors import INTEGERS, cast
-from paddle_tp.compat.patch.call import Call
-from paddle_tp.compat.patch.deferred import (
+from paddle_tp.fuse.call import Call
+from paddle_tp.fuse.deferred import (
     DeferredLogits,
     factors_of,
     is_deferred,
     with_real_logits,
 )
-from paddle_tp.compat.patch.factors import Factors
-from paddle_tp.compat.patch.interception import suspended
-from paddle_tp.compat.patch.products import bound_arguments, caller, is_same_group
+from paddle_tp.fuse.factors import Factors
+from paddle_tp.fuse.interception import suspended
+from paddle_tp.fuse.products import bound_arguments, caller, is_same_group
 from paddle_tp.head.api.cross_entropy import linear_cross_entropy
 from paddle_tp.head.eager import Expectation, expecting_equal_gradients
 

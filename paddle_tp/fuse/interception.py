@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from paddle_tp.compat.patch.edits import Edits
+from paddle_tp.fuse.edits import Edits
 
 
 class _Thread(threading.local):

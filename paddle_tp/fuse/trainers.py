@@ -9,13 +9,13 @@ from types import ModuleType
 from typing import Any, Literal
 
 from paddle_tp._paddle.wrappers import is_pipe
-from paddle_tp.compat.patch.call import PatchOptions
-from paddle_tp.compat.patch.edits import Edits
-from paddle_tp.compat.patch.fusion import Fusion, fuse, fusion_of
-from paddle_tp.compat.patch.imports import after_import
-from paddle_tp.compat.patch.libraries import TRAINER_MODULES
-from paddle_tp.compat.patch.patching import Patch
-from paddle_tp.compat.patch.report import Report
+from paddle_tp.fuse.call import PatchOptions
+from paddle_tp.fuse.edits import Edits
+from paddle_tp.fuse.fusion import Fusion, fuse, fusion_of
+from paddle_tp.fuse.imports import after_import
+from paddle_tp.fuse.libraries import TRAINER_MODULES
+from paddle_tp.fuse.patching import Patch
+from paddle_tp.fuse.report import Report
 
 Function = Callable[..., Any]
 _EDITS = "_paddle_tp_edits"

@@ -18,11 +18,11 @@ from paddle_tp._paddle.tensors import FLOATS, cast, computable
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.comm.placement import placement_of
-from paddle_tp.compat.patch import deferred
-from paddle_tp.compat.patch.call import Call
-from paddle_tp.compat.patch.deferred import DeferredLogits, Origin
-from paddle_tp.compat.patch.factors import Factors
-from paddle_tp.compat.patch.interception import current
+from paddle_tp.fuse import deferred
+from paddle_tp.fuse.call import Call
+from paddle_tp.fuse.deferred import DeferredLogits, Origin
+from paddle_tp.fuse.factors import Factors
+from paddle_tp.fuse.interception import current
 from paddle_tp.ops.matmul import product_dtype
 
 Function = Callable[..., Any]
