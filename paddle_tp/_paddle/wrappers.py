@@ -4,6 +4,36 @@ from typing import Any
 
 import paddle
 
+_FLEET_WRAPPERS = (
+    "DataParallel",
+    "GroupShardedStage2",
+    "GroupShardedStage3",
+    "MetaParallelBase",
+    "MixPrecisionLayer",
+)
+
+
+def wrapper_chain(model: paddle.nn.Layer, *, adapters: bool = False) -> list[paddle.nn.Layer]:
+    """Fleet's wrappers from the outside in, and last the model itself.
+
+    With `adapters`, the LoRA and prefix models of PaddleNLP and its successors count as wrappers.
+    """
+    if not isinstance(model, paddle.nn.Layer):
+        raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}.")
+    children, inner = dict(model.named_children()), None
+    for cls in type(model).__mro__:
+        library, _, module = cls.__module__.partition(".")
+        if library.startswith("paddle") and cls.__name__ in _FLEET_WRAPPERS:
+            inner = children.get("_layers", children.get("_layer"))
+        elif library.startswith("paddle") and adapters and module.startswith("peft."):
+            inner = children.get("model")
+    return [model] if inner is None else [model, *wrapper_chain(inner, adapters=adapters)]
+
+
+def unwrap(model: paddle.nn.Layer, *, adapters: bool = False) -> paddle.nn.Layer:
+    """The model inside the wrappers of `wrapper_chain`."""
+    return wrapper_chain(model, adapters=adapters)[-1]
+
 
 def wrapped_model(wrapper: paddle.nn.Layer) -> paddle.nn.Layer | None:
     """The model inside `DataParallel` or one of fleet's wrappers."""

@@ -12,9 +12,9 @@ from paddle_tp._paddle.groups import default_group, hybrid_group, provide_device
 from paddle_tp._paddle.modes import device_type
 from paddle_tp._paddle.timeouts import set_group_timeout
 from paddle_tp.comm import guards
-from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.gloo import repairs, stores
 from paddle_tp.comm.groups import is_gloo
+from paddle_tp.comm.random_streams import draw_seeds
 
 _MAX_TIMEOUT = 1_000_000  # seconds; in milliseconds it still fits 32 bits
 
@@ -79,19 +79,14 @@ def init(
     if device_type() == "cpu":
         provide_device_id()
     if degrees["mp_degree"] > 1:
-        strategy.tensor_parallel_configs = {"tensor_init_seed": _shared_seed()}
+        # Left to itself, fleet gives each rank a seed of its own, and replicas drift apart.
+        seed = draw_seeds(default_group(), "init", 1, 2**30)[0]
+        strategy.tensor_parallel_configs = {"tensor_init_seed": seed}
     fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
     if on_gloo:
         repairs.after_fleet_starts(hybrid_group(), strict)
     guards.install(on_every_rank=True)
     return hybrid_group()
-
-
-def _shared_seed() -> int:
-    """Left to itself, fleet gives each rank a seed of its own, and replicas drift apart."""
-    with Agreement(default_group(), "init") as agreement:
-        agreement.tell(int(paddle.randint(1, 2**30, [1]).item()))
-    return agreement.told[0][0]
 
 
 def _degrees(

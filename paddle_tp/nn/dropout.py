@@ -2,20 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from paddle_tp._checks import flag, number
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import dtype_name, eager_mode, entry_point
 from paddle_tp._paddle.tensors import cast, computable
 from paddle_tp.comm.agreement import Agreement
+from paddle_tp.comm.random_streams import layer_stream
 from paddle_tp.nn.sharded import check_twin, copy_on_same_ranks, layer_group
 from paddle_tp.ops.norm import never_empty
-
-STREAM_PREFIX = "paddle_tp.dropout."
 
 
 class Dropout(paddle.nn.Layer):
@@ -40,19 +37,7 @@ class Dropout(paddle.nn.Layer):
             self.p = number("p", p, 0, 1)
             agreement.same(sharded=flag("sharded", sharded))
             agreement.tell(int(paddle.randint(0, 2**31 - 1, [1]).item()))
-        own = self.group.rank if sharded and self.group else 0
-        first = self.group.ranks[0] if self.group else paddle.distributed.get_rank()
-        entropy = [agreement.told[0][0], first, own]
-        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
-        tracker = get_rng_state_tracker()
-        built = sum(name.startswith(STREAM_PREFIX) for name in tracker.states_)
-        self._stream = f"{STREAM_PREFIX}{built}"
-        tracker.seeds_.discard(seed)  # two models may well be built from one seed
-        with eager_mode():
-            host_state = paddle.get_rng_state("cpu")  # which `add` reseeds on a GPU
-            tracker.add(self._stream, seed)
-            paddle.set_rng_state(host_state, "cpu")
-        self._slots = list(tracker.states_[self._stream])
+        self._stream = layer_stream(agreement.told[0][0], self.group, sharded=sharded)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Dropout":
         return copy_on_same_ranks(self, memo)
@@ -75,17 +60,13 @@ class Dropout(paddle.nn.Layer):
                     "shards and agree across replicas. Train eagerly, or call eval()."
                 )
             return self._drop(x)
-        if not self._has_stream():
+        if not self._stream.is_tracked:
             raise RuntimeError(
                 "Fleet's random state tracker was reset after this Dropout was built. Build the "
                 "model after paddle_tp.init, and after seeding the tracker."
             )
-        with get_rng_state_tracker().rng_state(self._stream):
+        with self._stream.use():
             return self._drop(x)
-
-    def _has_stream(self) -> bool:
-        """After a reset of the tracker its name is gone, or is a newer layer's."""
-        return bool(get_rng_state_tracker().states_.get(self._stream) == self._slots)
 
     def _drop(self, x: Tensor) -> Tensor:
         rows, restore = never_empty(computable(x), self.group)
