@@ -65,6 +65,8 @@ def pytest_pycollect_makeitem(collector):
         layout = item.callspec.params.get("running_on", "1") if hasattr(item, "callspec") else "1"
         if layout not in _layouts_of(item):
             continue
+        if layout.startswith("device") and item.callspec.params.get("backend") in ("cpu", "cuda"):
+            continue
         if layout == here:
             items.append(item)
         elif here == "1":
@@ -149,10 +151,11 @@ class Launch:
             "folder": self._folder.name,
         }
         self._last = settings["tests"][-1]
-        self._thread = threading.Thread(target=self._run, args=(settings,))
+        environment = layouts.environment(layout, self._folder.name)
+        self._thread = threading.Thread(target=self._run, args=(settings, environment))
         self._thread.start()
 
-    def _run(self, settings):
+    def _run(self, settings, environment):
         ending = {"error": None}
         try:
             launch(
@@ -161,6 +164,7 @@ class Launch:
                 self.ranks,
                 self._events.put,
                 timeout=SECONDS_A_LAUNCH,
+                environment=environment,
                 path=str(Path(__file__).parents[1]),
             )
         except CommandError as error:
