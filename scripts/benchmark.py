@@ -8,15 +8,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmark_turns import Process, Results, compete
+from benchmark_turns import HUGE_PAGES, Process, Results, compete
 
 HERE = Path(__file__).parent
 LIMIT, OURS, COLUMNS = "multiply-add limit", "paddle_tp", "paddle_tp, weight [H, V]"
 TORCH = ["PyTorch, unfused", "PyTorch, compiled", "PyTorch, chunked", "PyTorch, chunks of 512"]
 PADDLE = ["Paddle, unfused", "paddle_tp, portable"]
 NLP = "PaddleNLP, fused"
-# Peers allocate the full logits anew in each step, which huge pages make much cheaper.
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 @dataclass(frozen=True)
@@ -72,12 +70,14 @@ SUITES = {
 
 def run_suite(suite: Suite, rounds: int, peer_rounds: int, nlp_python: str | None) -> Results:
     own = [name for name in suite.names if name not in (*TORCH, *PADDLE, NLP)]
-    processes = [Process(dict.fromkeys(own, rounds))]
+    processes = [Process(dict.fromkeys(own, rounds), ranks=suite.ranks)]
     for family, python in ((TORCH, sys.executable), (PADDLE, sys.executable), ([NLP], nlp_python)):
         if python and (names := [name for name in suite.names if name in family]):
-            processes.append(Process(dict.fromkeys(names, peer_rounds), python, HUGE_PAGES))
+            processes.append(
+                Process(dict.fromkeys(names, peer_rounds), python, HUGE_PAGES, suite.ranks)
+            )
     settings = {"shape": suite.shape, "repeats": suite.repeats}
-    return compete(processes, settings, suite.threads, suite.ranks)
+    return compete(processes, settings, suite.threads)
 
 
 def table(title: str, results: Results) -> str:

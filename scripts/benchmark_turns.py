@@ -4,11 +4,12 @@ A machine's speed drifts, so each round runs every contender once, and its faste
 A process waits for the file that is named after its next turn, and then makes the following one.
 """
 
+import importlib
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,11 @@ from paddle_tp._tools.launch import Report, launch
 from paddle_tp._tools.measure import measure
 
 Results = dict[str, dict[str, float]]
+RANKS = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
+RANK = int(os.environ.get("PADDLE_TRAINER_ID", "0"))
+# Peers allocate the full logits anew in each step, which huge pages make much cheaper.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
+_SLOWING = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they would hold the floor back
 _SETTLE_SECONDS = 0.3  # an idle pool of threads spins for up to 0.2 s
 
 
@@ -26,73 +32,86 @@ class Process:
     rounds: Mapping[str, int]  # by contender
     python: str = sys.executable
     environment: Mapping[str, str] = field(default_factory=dict)
+    ranks: int = 1
 
 
 def compete(
-    processes: Sequence[Process], settings: dict[str, Any], threads: int = 1, ranks: int = 1
+    processes: Sequence[Process],
+    settings: dict[str, Any],
+    threads: int = 1,
+    module: str = "contenders",
 ) -> Results:
-    """Each contender's least seconds and largest extra memory, both of its worst rank."""
-    schedule: list[tuple[int, str | None]] = [(i, None) for i in range(len(processes))]  # set-up
+    """Each contender's least seconds and largest other figures, all of its worst rank.
+
+    The module's `workloads(names, settings)` makes a process's contenders.
+    """
+    for variable in _SLOWING:
+        os.environ.pop(variable, None)
+    schedule: list[tuple[int, str]] = []
     for done in range(max(max(process.rounds.values()) for process in processes)):
         for i, process in enumerate(processes):
             schedule += [(i, name) for name, rounds in process.rounds.items() if done < rounds]
     events: list[dict[str, Any]] = []
 
     def start(i: int) -> None:
-        turns = [(turn, name) for turn, (owner, name) in enumerate(schedule) if owner == i]
+        own = {"module": module, "folder": folder, "schedule": schedule, "process": i}
         try:
             launch(
                 "benchmark_turns:job",
-                settings | {"turns": turns, "folder": folder, "last": len(schedule)},
-                ranks,
+                settings | own | {"all_ranks": sum(process.ranks for process in processes)},
+                processes[i].ranks,
                 events.append,
                 python=processes[i].python,
                 environment={"OMP_NUM_THREADS": str(threads), **processes[i].environment},
                 path=str(Path(__file__).parent),
             )
         except BaseException:
-            Path(folder, "failed").touch()
-            raise
+            if not Path(folder, "failed").exists():
+                Path(folder, "failed").touch()
+                raise
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(processes)) as pool:
         Path(folder, "0").touch()
         list(pool.map(start, range(len(processes))))
     results: Results = {}
     for turn, (_, name) in enumerate(schedule):
-        if name is not None:
-            own = [event for event in events if event["turn"] == turn]
-            seconds, memory = (max(event[key] for event in own) for key in ("seconds", "extra_mib"))
-            best = results.setdefault(name, {"seconds": seconds, "extra_mib": memory})
-            best["seconds"] = min(best["seconds"], seconds)
-            best["extra_mib"] = max(best["extra_mib"], memory)
+        ranks = [event["figures"] for event in events if event["turn"] == turn]
+        worst = {key: max(figures[key] for figures in ranks) for key in ranks[0]}
+        best = results.setdefault(name, worst)
+        for key, value in worst.items():
+            best[key] = (min if key == "seconds" else max)(best[key], value)
     return results
 
 
 def job(settings: dict[str, Any], report: Report) -> None:
-    from contenders import CONTENDERS, RANKS, barrier, problem_of
+    folder, process = Path(settings["folder"]), settings["process"]
+    turns = {t: name for t, (owner, name) in enumerate(settings["schedule"]) if owner == process}
+    module = importlib.import_module(settings["module"])
+    workloads = module.workloads(list(dict.fromkeys(turns.values())), settings)
 
-    folder = Path(settings["folder"])
-    problem = problem_of(settings)
-    for turn, name in settings["turns"]:
-        if not _wait_for(folder / str(turn)):
-            return
-        if name is None:
-            names = dict.fromkeys(name for _, name in settings["turns"] if name)
-            workloads = {name: CONTENDERS[name](problem) for name in names}
-        else:
-            if RANKS > 1 or os.environ["OMP_NUM_THREADS"] != "1":
-                time.sleep(_SETTLE_SECONDS)
-            barrier()
-            report(measure(workloads[name], settings.get("repeats", 1)) | {"turn": turn})
-        barrier()
+    def wait_for(pattern: str, count: int = 1, pause: float = 0.05) -> None:
+        while len(list(folder.glob(pattern))) < count:
+            if (folder / "failed").exists():
+                sys.exit(1)  # the process that failed tells why
+            time.sleep(pause)
+
+    def meet(place: str, count: int, pause: float = 0.001) -> None:
+        (folder / f"{place}.{process}.{RANK}").touch()
+        wait_for(f"{place}.*", count, pause)
+
+    meet("set-up", settings["all_ranks"], 0.05)
+    for turn, name in turns.items():
+        wait_for(str(turn))
+        if RANKS > 1 or os.environ["OMP_NUM_THREADS"] != "1":
+            time.sleep(_SETTLE_SECONDS)
+        meet(f"before-{turn}", RANKS)
+        report({"turn": turn, "figures": measure(workloads[name], settings.get("repeats", 1))})
+        meet(f"after-{turn}", RANKS)
         (folder / str(turn + 1)).touch()
-    _wait_for(folder / str(settings["last"]))  # to exit is work too
+    wait_for(str(len(settings["schedule"])))  # to exit is work too
 
 
-def _wait_for(path: Path) -> bool:
-    """False if another process has failed."""
-    while not path.exists():
-        if path.with_name("failed").exists():
-            return False
-        time.sleep(0.1)
-    return True
+def markdown(rows: Iterable[Sequence[object]]) -> str:
+    """A table whose first row is its header."""
+    header, *body = (f"| {' | '.join(map(str, row))} |" for row in rows)
+    return "\n".join([header, "|---" * (header.count("|") - 1) + "|", *body])

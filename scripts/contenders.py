@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from benchmark_turns import RANK, RANKS
 
 from paddle_tp._tools.measure import Problem, Workload, cpu_floor
 
 TEACHER_HIDDEN = 960  # SmolLM2-360M's
-RANKS = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
-RANK = int(os.environ.get("PADDLE_TRAINER_ID", "0"))
 
 
 def problem_of(settings: dict[str, Any]) -> Problem:
@@ -35,11 +34,9 @@ def problem_of(settings: dict[str, Any]) -> Problem:
     return replace(problem, weight=np.array_split(problem.weight, RANKS)[RANK])
 
 
-def barrier() -> None:
-    if RANKS > 1:
-        import paddle
-
-        paddle.distributed.barrier()
+def workloads(names: list[str], settings: dict[str, Any]) -> dict[str, Workload]:
+    problem = problem_of(settings)
+    return {name: CONTENDERS[name](problem) for name in names}
 
 
 def multiply_add_limit(problem: Problem) -> Workload:

@@ -6,8 +6,8 @@ import math
 import resource
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Problem:
 class Workload:
     run: Callable[[], Any]  # it frees its gradients before it returns
     gradient_bytes: int
+    figures: Mapping[str, float] = field(default_factory=dict)  # known before it is timed
 
 
 class HostMemory:
@@ -57,8 +58,8 @@ class HostMemory:
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return self._status("VmHWM")
 
-    def _status(self, field: str) -> int:
-        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+    def _status(self, name: str) -> int:
+        return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) * 1024
 
 
 def measure(step: Workload, repeats: int, memory: HostMemory | None = None) -> dict[str, float]:
@@ -70,7 +71,7 @@ def measure(step: Workload, repeats: int, memory: HostMemory | None = None) -> d
         step.run()
         seconds.append(time.perf_counter() - start)
     extra = max(memory.peak() - before - step.gradient_bytes, 0)
-    return {"seconds": min(seconds), "extra_mib": extra / MIB}
+    return {"seconds": min(seconds), "extra_mib": extra / MIB, **step.figures}
 
 
 def cpu_floor(problem: Problem, dtype: str = "float32", gradients: bool = True) -> Workload:
