@@ -21,6 +21,8 @@ import paddle
 import pytest
 from filelock import FileLock
 
+from paddle_tp._paddle.devices import DeviceMemory
+
 SOURCES = Path(__file__).parent
 LIBRARY = "libmock.so"
 FLAGS = ["-std=c++20", "-w", "-shared", "-fPIC", "-DPADDLE_WITH_CUSTOM_DEVICE"]
@@ -75,9 +77,9 @@ def counting():
     counters = {name: ctypes.c_int64.in_dll(library, f"mock_{name}") for name in names}
     costs, before = Costs(), {name: counter.value for name, counter in counters.items()}
     gc.collect()
-    paddle.device.reset_max_memory_allocated()
-    allocated = paddle.device.memory_allocated()
+    memory = DeviceMemory()
+    allocated = memory.start()
     yield costs
     for name, counter in counters.items():
         setattr(costs, name, counter.value - before[name])
-    costs.peak_bytes = paddle.device.max_memory_allocated() - allocated
+    costs.peak_bytes = memory.peak() - allocated
