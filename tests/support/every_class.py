@@ -44,7 +44,7 @@ def documented(library, heading):
     return set(re.findall(r"`([A-Z]\w+)`", text))
 
 
-def seeded_step(model, inputs):
+def seeded_loss(model, inputs):
     paddle.seed(0)  # for dropout
     np.random.seed(0)  # for BigBird's random attention
     output = model(**{name: x.clone() if paddle.is_tensor(x) else x for name, x in inputs.items()})
@@ -52,7 +52,12 @@ def seeded_step(model, inputs):
         output = output["loss"]
     if isinstance(output, tuple | list):
         output = next(x for x in output if paddle.is_tensor(x) and x.size == 1)
-    return {name: value for name, value in gradients(model, output).items() if value.size}
+    return output
+
+
+def seeded_step(model, inputs):
+    found = gradients(model, seeded_loss(model, inputs))
+    return {name: value for name, value in found.items() if value.size}
 
 
 def outcome(build):
