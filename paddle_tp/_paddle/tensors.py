@@ -1,14 +1,22 @@
-"""Checks and conversions of tensor arguments."""
+"""Checks and conversions of tensor arguments, and the one way in which the host reads a tensor."""
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle.modes import device_type, dtype_name, has_data, in_static_graph, is_tensor
+from paddle_tp._paddle.modes import (
+    device_type,
+    dtype_name,
+    has_data,
+    in_static_graph,
+    is_tensor,
+    without_amp,
+)
 
 HALVES = ("float16", "bfloat16")
 FLOATS = ("float32", "float64", *HALVES)
@@ -122,8 +130,69 @@ def resized(shape: Sequence[int], axis: int, size: int) -> list[int]:
     return [size if i == axis else n for i, n in enumerate(shape)]
 
 
-def to_host(x: Tensor, dtype: str) -> np.ndarray:
+def to_host(x: Tensor, dtype: str | None = None) -> np.ndarray:
+    """A copy of the values, in C order. Every read of a tensor by the host goes through here.
+
+    `Tensor.numpy()`, and with it `tolist()`, `float()` and `bool()`, copies all of the allocation
+    that a view looks into, and does not wait for work on a stream other than the default one.
+    Without a `dtype` the array has the tensor's own; NumPy lacks bfloat16, which comes as uint16.
+    """
+    is_copy = 0 not in x.shape and device_type(x) != "cpu"
+    if is_copy:
+        x = x.detach().contiguous()
+        paddle.device.current_stream(device_name(x)).synchronize()
+        x = x.cpu()
+    values = host_view(x)
+    if dtype is not None and dtype_name(x) == "bfloat16":  # the upper half of a float32
+        values = np.asarray(np.left_shift(values, 16, dtype=np.uint32)).view(np.float32)
+    return values.astype(dtype or values.dtype, "C", copy=not is_copy)
+
+
+def to_host_together(tensors: Sequence[Tensor | None]) -> list[Any]:
+    """`to_host` of each, as int64, float32 or float64, for the price of one wait for the device."""
+    arrays: list[Any] = []
+    away: list[tuple[Tensor, np.ndarray]] = []
+    for x in tensors:
+        if x is None:
+            arrays.append(None)
+            continue
+        dtype = "int64" if dtype_name(x) in INTEGERS else sum_dtype(dtype_name(x))
+        if 0 in x.shape or device_type(x) == "cpu":
+            arrays.append(to_host(x, dtype))
+            continue
+        arrays.append(np.empty(x.shape, dtype))
+        with without_amp():
+            away.append((cast(x.detach(), dtype).reshape([-1]).contiguous(), arrays[-1]))
+    flag = "FLAGS_use_stride_kernel"  # without it Paddle has no views
+    if len(away) < 2 or not paddle.get_flags(flag)[flag]:
+        for x, array in away:
+            array.reshape(-1)[:] = to_host(x)
+        return arrays
+    with without_amp():  # a view in another dtype misplaces a slice's start, hence the clone
+        words = to_host(paddle.concat([x.clone().view("int32") for x, _ in away]))
+    for _, array in away:
+        own = array.reshape(-1).view(np.int32)
+        own[:], words = words[: own.size], words[own.size :]
+    return arrays
+
+
+def host_view(x: Tensor) -> np.ndarray:
+    """The memory of a tensor that lies on the host, with no copy. bfloat16 shows as uint16."""
+    dtype = np.dtype(dtype_name(x).replace("bfloat16", "uint16"))
     if 0 in x.shape:
         return np.zeros(x.shape, dtype)
-    x = x.detach()
-    return np.asarray((x.astype("float32") if dtype_name(x) in HALVES else x).numpy(), dtype)
+    if not has_data(x):
+        raise ValueError(f"{x.name} holds no data: it is lazily initialised, or was released.")
+    layout = {
+        "version": 3,
+        "data": (x.data_ptr(), False),
+        "typestr": dtype.str,
+        "shape": tuple(x.shape),
+        "strides": tuple(step * dtype.itemsize for step in x.strides),
+    }
+    return np.asarray(SimpleNamespace(tensor=x, __array_interface__=layout))
+
+
+def device_name(x: Tensor) -> str:
+    """Where it lies, as `paddle.get_device()` would say it: "cpu", "gpu:1" and so on."""
+    return "cpu" if device_type(x) == "cpu" else str(x.place).removeprefix("Place(")[:-1]
