@@ -38,6 +38,7 @@ class Fusion:
         self.built = built_vocabularies(model)
         self.step: Step | None = None
         self.is_default = False  # a later `patch` may take it over
+        self.default_edits = edits
         self.falls_back = False  # to the stock model, where `patch` itself would raise
         self.has_given_up = False
 

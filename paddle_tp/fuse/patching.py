@@ -2,11 +2,13 @@
 
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 from paddle_tp.fuse import averaging
 from paddle_tp.fuse.call import PatchOptions
-from paddle_tp.fuse.edits import Edits
+from paddle_tp.fuse.edits import Edits, swapped
 from paddle_tp.fuse.fusion import fuse, fusion_of
 from paddle_tp.fuse.libraries import FORMERS, NLP
 from paddle_tp.fuse.preference import fuse_preferences
@@ -103,7 +105,30 @@ def patch(
 def fuse_by_default(model: Any) -> None:
     """`patch(model)` unless that has been done. A later `patch` then only sets its options."""
     if fusion_of(model) is None:
-        fuse(model, PatchOptions(), Edits()).is_default = True
+        fusion = fuse(model, PatchOptions(), Edits())
+        fusion.is_default, fusion.default_edits = True, fusion.edits
+
+
+def unfuse_default(model: Any) -> None:
+    """Take `fuse_by_default` back, unless `patch` has been called since."""
+    if (fusion := fusion_of(model)) is not None and fusion.is_default:
+        fusion.default_edits.undo()
+
+
+@contextmanager
+def unrecorded(model: Any) -> Iterator[None]:
+    """Calls of the model in this block leave no counts, metrics or warnings."""
+    fusion = fusion_of(model)
+    with swapped(fusion, report=Report("", warning="")) if fusion else nullcontext():
+        yield
+
+
+@contextmanager
+def unfused(model: Any) -> Iterator[None]:
+    """In this block the model runs as if it were not patched."""
+    fusion = fusion_of(model)
+    with swapped(fusion, has_given_up=True) if fusion else nullcontext():
+        yield
 
 
 def _libraries() -> list[str]:
