@@ -58,3 +58,15 @@ def on_first_rank(function):
     """Change files while the other ranks wait, and give them the result."""
     from_all(None)
     return from_all(function() if dist.get_rank() == 0 else None)[0]
+
+
+def varied():
+    """One tensor of each kind that a checkpoint stores in a way of its own."""
+    model = paddle.nn.Layer()
+    model.packed = nn.ColumnParallelLinear(5, 14, has_bias=False, gather_output=False, parts=[8, 6])
+    model.half = nn.RowParallelLinear(9, 31, has_bias=False).to(dtype="bfloat16")
+    model.frozen = nn.RMSNorm(3)
+    model.tied = model.packed.weight
+    model.register_buffer("long", paddle.zeros([70, 1000], "uint8"))  # pickle gives it no frame
+    model.register_buffer("number", paddle.zeros([], "float64"))
+    return model, paddle.optimizer.AdamW(0.1, parameters=model.parameters(), multi_precision=True)
