@@ -1,10 +1,11 @@
 """The undo log: changes to objects, classes and modules that can be taken back."""
 
 import enum
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import MethodType, ModuleType
+from types import MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 
@@ -107,10 +108,14 @@ def _write(owner: Any, name: str, value: Any) -> None:
             del _attributes(owner)[name]
         else:
             _attributes(owner)[name] = value
-    elif value is _ABSENT:
-        type.__delattr__(owner, name)
+        return
+    # A metaclass that is written in C, such as pybind11's, cannot be passed over.
+    hooks = (vars(meta).get("__setattr__") for meta in inspect.getmro(type(owner)))
+    meta: Any = next(x for x in hooks if isinstance(x, WrapperDescriptorType)).__objclass__
+    if value is _ABSENT:
+        meta.__delattr__(owner, name)
     else:
-        type.__setattr__(owner, name, value)
+        meta.__setattr__(owner, name, value)
 
 
 def _restore(owner: Any, name: str, value: Any, before: Any) -> None:

@@ -53,7 +53,7 @@ def build(name: str) -> tuple[Callable[[Any], Any], Any, list[Any]]:
     from paddle.distributed.fleet.utils import sequence_parallel_utils as theirs
 
     import paddle_tp as tp
-    from paddle_tp._paddle.schedules import fleet_strategy
+    from paddle_tp._paddle.groups import fleet_strategy
 
     group, x = tp.tensor_parallel_group(), paddle.randn([TOKENS, 1, HIDDEN])
     up, down = (HIDDEN, 4 * HIDDEN), (4 * HIDDEN, HIDDEN)
@@ -88,7 +88,6 @@ def build(name: str) -> tuple[Callable[[Any], Any], Any, list[Any]]:
 
 def job(settings: dict[str, Any], report: Report) -> None:
     import paddle_tp as tp
-    from paddle_tp._paddle.groups import replace_process_group
     from paddle_tp._tools.workloads import saved_bytes
 
     tp.init(tensor=settings["ranks"])
@@ -98,10 +97,10 @@ def job(settings: dict[str, Any], report: Report) -> None:
         saved = saved_bytes(block, x)
         meters = [Meter(group.process_group) for group in groups]
         for group, meter in zip(groups, meters, strict=True):
-            replace_process_group(group, meter)
+            group._pg = meter
         block(x).sum().backward()
         for group, meter in zip(groups, meters, strict=True):
-            replace_process_group(group, meter.inner)
+            group._pg = meter.inner
         report({"name": name, "sent": sum(meter.sent for meter in meters), "saved": saved})
 
 

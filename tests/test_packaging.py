@@ -71,7 +71,7 @@ def snapshot():
     spaces += [paddle.Tensor, paddle.distributed.ParallelEnv, paddle.base.core.ProcessGroupGloo]
     return {(id(s), k): v for s in spaces for k, v in list(vars(s).items())}
 before, environment = snapshot(), dict(os.environ)
-from paddle_tp._paddle import mkl
+from paddle_tp._overrides import mkl
 mkl.is_amd_with_avx2 = lambda: True
 import paddle_tp, paddle_tp.cli.main
 for name in paddle_tp.__all__:

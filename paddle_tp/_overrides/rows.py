@@ -103,6 +103,17 @@ class Row:
                 else:
                     log.undo()
 
+    @contextmanager
+    def temporarily(self, wrap: Wrap) -> Iterator[None]:
+        """The one target, a setting, is `wrap(its value)` in the block, and as before after it."""
+        ((owner, name),) = self.sites()
+        before = getattr(owner, name)
+        setattr(owner, name, wrap(before))
+        try:
+            yield
+        finally:
+            setattr(owner, name, before)
+
     def on_import(self, action: Callable[[ModuleType], object], log: UndoLog | None = None) -> None:
         """Run `action(module)` on each module of the targets: now, or when it is imported.
 

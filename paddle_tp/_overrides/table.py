@@ -6,6 +6,10 @@ _FLEET = "paddle.distributed.fleet"
 
 # Fleet, on every device.
 
+_P2P = f"{_FLEET}.meta_parallel.pp_utils.p2p_communication"
+_GUARD = "On several ranks: `init`, `parallelize`, or the first `nn` Layer or op on token slices."
+_CALL = "It ends with the call."
+
 RECOMPUTE = Row(
     "`unchecked` and `parallelize` under recompute",
     (
@@ -16,8 +20,191 @@ RECOMPUTE = Row(
     trigger="The first use of either.",
     reason="A recomputed block must run with the settings of its first run.",
 )
+BACKWARD = Row(
+    "`backward()` inside `unchecked`",
+    ("paddle.base.core:eager.run_backward", "paddle.base.core:eager.run_partial_grad"),
+    trigger="The first `unchecked()`.",
+    reason="The backward pass of what ran with the checks on must keep them on.",
+)
+INPUT_BROADCAST = Row(
+    "inputs that are token slices",
+    (f"{_FLEET}.meta_parallel:TensorParallel._pre_forward",),
+    trigger=_GUARD,
+    reason="Fleet would replace each rank's tokens with those of the first rank.",
+)
+STAGE_EXCHANGE = Row(
+    "token slices between pipeline stages",
+    (f"{_P2P}:_p2p_helper",),
+    trigger=_GUARD,
+    reason="Partial sends would splice different ranks' tensors, and NCCL refuses strided ones.",
+)
+PIPELINE_ENGINE = Row(
+    "token slices in your own `PipelineLayer`",
+    (f"{_FLEET}.meta_parallel:PipelineParallel.__init__",),
+    trigger="`init` on several ranks.",
+    reason="The stages must agree to send whole tensors if any of them works on token slices.",
+)
+PARTIAL_SENDS = Row(
+    "whole sends between pipeline stages",
+    (f"{_P2P}:_enable_partial_send_recv",),
+    trigger="A `Runner`'s step, or after `init` a pipeline engine with token slices.",
+    reason="Fleet keeps one setting for all engines, that of the one that was built last.",
+    undo="A `Runner` restores it after the step, and fleet sets it anew for the next engine.",
+)
+STRATEGY = Row(
+    "a `Runner`'s own pipeline settings",
+    (f"{_FLEET}:fleet._user_defined_strategy",),
+    trigger="Building a `Runner`.",
+    reason="`fleet.distributed_model` takes no strategy as an argument.",
+    undo=_CALL,
+)
+DATA_PARALLEL = Row(
+    "shards under `DataParallel`",
+    ("paddle:DataParallel.__init__",),
+    trigger=_GUARD,
+    reason="It would average different shards, and it crashes on a group of one.",
+)
+DATA_PARALLEL_SOURCE = Row(
+    "the first weights of a sharded `DataParallel`",
+    ("paddle.distributed.parallel:sync_params_buffers",),
+    trigger="Building a `DataParallel` around shards or a pipeline stage.",
+    reason="It would give all ranks the weights of rank 0, whatever its `group`.",
+    undo=_CALL,
+)
+DATA_PARALLEL_RECORD = Row(
+    "`main_grad` under `DataParallel`",
+    ("paddle:DataParallel.__call__",),
+    trigger=f"{_GUARD[:-1]}, or a `main_grad` that was set by hand.",
+    reason="Paddle keeps no record of which gradients it averages, and it would miss that one.",
+)
+SHARD_REFUSALS = Row(
+    "the refusal to mix different shards",
+    (
+        f"{_FLEET}.meta_parallel.sharding.group_sharded_optimizer_stage2"
+        ":GroupShardedOptimizerStage2.__init__",
+        f"{_FLEET}.meta_parallel.sharding.group_sharded_stage3:GroupShardedStage3.__init__",
+        f"{_FLEET}.utils.hybrid_parallel_util:sync_params_buffers",
+    ),
+    trigger=_GUARD,
+    reason="Given the wrong group, they would overwrite one rank's shards with another's.",
+)
+STAGE_1 = Row(
+    "clipping under sharding stage 1",
+    tuple(
+        f"{_FLEET}.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer:{optimizer}.{name}"
+        for optimizer in ("DygraphShardingOptimizer", "DygraphShardingOptimizerV2")
+        for name in ("reduce_gradients", "step", "clear_grad")
+    ),
+    trigger=_GUARD,
+    reason="Fleet keeps no record of whether it has reduced the gradients to their owners.",
+)
+TIMEOUT = Row(
+    "the `timeout` of `init`",
+    (),
+    trigger="`init(timeout=...)`.",
+    reason="Paddle reads the timeout of new groups from its record of the environment.",
+)
+MKL = Row(
+    "full speed on AMD processors",
+    (),
+    trigger="`init` or the `paddle-tp` command, on an AMD processor with AVX2.",
+    reason="Paddle's MKL takes a slow path there without `MKL_DEBUG_CPU_TYPE=5`, so that is set.",
+    undo="Set the variable yourself, and it is left alone.",
+)
 
 # CPU ranks.
+
+_CPU = "`init` on CPU ranks."
+_STRICT = "`init(strict=True)` on CPU ranks."
+_GLOO = "paddle.base.core:ProcessGroupGloo"
+_NEW_GROUP = "paddle.distributed.collective:_new_process_group_impl"
+
+DEVICE_ID = Row(
+    "`PipelineLayer` on a CPU",
+    ("paddle.distributed:ParallelEnv._device_id?",),
+    trigger="`init` on a CPU.",
+    reason="It reads a device id that a CPU build never sets.",
+)
+PLAIN_STORES = Row(
+    "a clean exit of CPU ranks",
+    (),
+    trigger=_CPU,
+    reason="Several libuv stores can abort the exit, so `FLAGS_tcp_store_using_libuv` goes off.",
+)
+GLOO_STORES = Row(
+    "subgroups of CPU ranks",
+    (_NEW_GROUP,),
+    trigger=_CPU,
+    reason="From four ranks up, gloo groups that share a store overwrite each other's addresses.",
+)
+GLOO_TIMEOUT = Row(
+    "CPU ranks that are over 30 seconds apart",
+    (),
+    trigger="Each gloo group, from `init` on.",
+    reason="Paddle binds no way to set gloo's timeout, so its C++ setter is called through ctypes.",
+)
+FLEET_OPS = Row(
+    "fleet's parallel layers on CPU ranks",
+    tuple(
+        f"{module}:{name}"
+        for module in (f"{_FLEET}.layers.mpu.mp_ops", "paddle.distributed.collective")
+        for name in (
+            "_c_identity",
+            "_mp_allreduce",
+            "_c_split",
+            "_c_concat",
+            "_c_softmax_with_cross_entropy",
+        )
+    ),
+    trigger=_CPU,
+    reason="Their CPU kernels only raise.",
+)
+GLOO_REDUCE_SCATTER = Row(
+    "reduce-scatter on CPU ranks",
+    (f"{_GLOO}.reduce_scatter_tensor",),
+    trigger=_CPU,
+    reason="Gloo has none.",
+)
+GLOO_FLOAT16 = Row(
+    "float16 sums on CPU ranks",
+    (f"{_GLOO}.all_reduce", f"{_GLOO}.reduce"),
+    trigger="`init` on CPU ranks that are not strict.",
+    reason="Gloo adds float16 up wrongly, so they run in float32.",
+)
+GLOO_REDUCER = Row(
+    "`DataParallel` on CPU ranks",
+    ("paddle.base.core:EagerReducer",),
+    trigger=_CPU,
+    reason="It is C++ and uses gloo directly, so float16 parameters must be refused.",
+)
+GLOO_SENDS = Row(
+    "pipelines on CPU ranks",
+    (),
+    trigger="`init` on CPU ranks that are not strict.",
+    reason="Gloo's `isend` blocks, so the stages' process group gets a queue of 32 messages each "
+    "way. Batched sends, partial sends and the broadcast of inputs need a GPU, and are turned off.",
+)
+STRICT_GROUPS = Row(
+    "process groups that behave as NCCL's",
+    (_NEW_GROUP,),
+    trigger=_STRICT,
+    reason="Every process group, the default one included, must refuse what NCCL refuses.",
+)
+STRICT_KERNELS = Row(
+    "fleet's GPU kernels on strict ranks",
+    tuple(f"paddle._C_ops:{name}" for name in ("c_identity", "c_concat", "c_split")),
+    trigger=_STRICT,
+    reason="Fleet's Python must run as it does on a GPU, and their CPU kernels only raise.",
+)
+STRICT_BROADCAST = Row(
+    "the broadcast of inputs on strict ranks",
+    (
+        f"{_FLEET}.utils.hybrid_parallel_util:broadcast_input_data",
+        f"{_FLEET}.meta_parallel.tensor_parallel:broadcast_input_data",
+    ),
+    trigger=_STRICT,
+    reason="Fleet's refuses a CPU.",
+)
 
 # Checkpoints and optimizers.
 

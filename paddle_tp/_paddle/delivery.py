@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from paddle import Tensor
 
-from paddle_tp._paddle.data_parallel import data_parallel_averages
+from paddle_tp._overrides.data_parallel import data_parallel_averages
 from paddle_tp._paddle.modes import dtype_name, is_eager_parameter, without_amp
 from paddle_tp._paddle.tensors import HALVES, cast
 

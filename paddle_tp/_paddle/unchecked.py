@@ -1,13 +1,12 @@
 """The setting of `paddle_tp.unchecked()`, and how it follows a forward pass into backward."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from paddle.base import core
+from paddle_tp._overrides import table
 
 _unchecked = ContextVar("unchecked", default=False)
 # `parallelize` keeps its record of the running call here, which a recomputed block needs too.
@@ -33,21 +32,19 @@ def with_current_setting(function: Callable[..., Any]) -> Callable[..., Any]:
     return _with_setting(function, True) if is_unchecked() else function
 
 
-@functools.cache
 def carry_into_backward() -> None:
-    """Make fleet's recompute run a function again with the setting that it first ran with.
+    """Make fleet's recompute run a function again with the settings that it first ran with.
 
     Recompute has no hook for this: it restores custom state only along with the random state,
-    and for one client. So its three entries are wrapped, once. A backward pass starts with the
-    checks on, which is right for any forward pass that left no record of its setting.
+    and for one client. So its three entries are wrapped. A backward pass starts with the checks
+    on, which is right for any forward pass that left no record of its setting.
     """
-    for name in ("run_backward", "run_partial_grad"):
-        setattr(core.eager, name, _with_setting(getattr(core.eager, name), False))
-    plain: Any = importlib.import_module("paddle.distributed.fleet.recompute.recompute")
-    hybrid = importlib.import_module("paddle.distributed.fleet.recompute.recompute_hybrid")
-    for layer in (plain.RecomputeFunction, hybrid._HPRecomputeFunction):
-        layer.forward = staticmethod(_binding(layer.forward, 1))
-    plain._recompute_without_reentrant = _binding(plain._recompute_without_reentrant, 0)
+
+    def of_pylayer(forward: Callable[..., Any]) -> Any:
+        return staticmethod(_binding(forward, 1))
+
+    table.RECOMPUTE.replace(of_pylayer, of_pylayer, lambda entry: _binding(entry, 0))
+    table.BACKWARD.replace(lambda run: _with_setting(run, False))
 
 
 def _with_setting(function: Callable[..., Any], value: bool) -> Callable[..., Any]:

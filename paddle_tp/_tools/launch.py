@@ -19,7 +19,7 @@ from paddle_tp._tools import lifeline
 _SCRIPT = """\
 import sys
 sys.path += {paths!r}
-from paddle_tp._paddle.mkl import use_full_speed
+from paddle_tp._overrides.mkl import use_full_speed
 from paddle_tp._tools import launch, lifeline
 lifeline.watch({folder!r} + "/lifeline")
 use_full_speed()

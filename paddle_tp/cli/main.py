@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from paddle_tp import __version__
-from paddle_tp._paddle.mkl import use_full_speed
+from paddle_tp._overrides.mkl import use_full_speed
 from paddle_tp._requirements import PaddleMissingError, require_paddle
 from paddle_tp._tools.launch import CommandError
 from paddle_tp.cli.limits import refuse_oversized

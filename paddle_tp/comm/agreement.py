@@ -10,6 +10,7 @@ import paddle
 
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import eager_mode
+from paddle_tp._paddle.tensors import to_host
 from paddle_tp.comm import transport
 from paddle_tp.comm.unchecked import is_unchecked
 
@@ -101,7 +102,7 @@ def share_objects(value: Any, group: Group | None) -> list[Any]:
 
 def _exchange(message: np.ndarray, group: Group) -> np.ndarray:
     with eager_mode():
-        return transport.start_stack(paddle.to_tensor(message), group).wait().numpy()
+        return to_host(transport.start_stack(paddle.to_tensor(message), group).wait())
 
 
 def checksum(data: bytes) -> int:

@@ -14,7 +14,6 @@ from collections.abc import Callable, Sequence
 
 import paddle
 from paddle import Tensor
-from paddle.distributed.fleet.utils.sequence_parallel_utils import is_sequence_parallel_parameter
 
 from paddle_tp import _checks
 from paddle_tp._paddle.autograd import custom_gradient, needs_gradient
@@ -142,7 +141,7 @@ def replicated(parameter: Tensor, groups: Sequence[Group | None], dtype: str) ->
     wider, and reaches `main_grad` unrounded.
     """
     peers = [group for group in groups if group is not None]
-    if peers and needs_gradient(parameter) and is_sequence_parallel_parameter(parameter):
+    if peers and needs_gradient(parameter) and getattr(parameter, "sequence_parallel", False):
         raise ValueError(
             f"{parameter.name} is marked for fleet's sequence-parallel hooks, which would sum its "
             "gradient over the ranks a second time. paddle_tp has summed it already: remove the "

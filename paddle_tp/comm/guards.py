@@ -5,19 +5,24 @@ weights. Token slices and shards break both assumptions. The guards are the same
 `init` installs them, and so does the first Layer of this package, under the user's `fleet.init`.
 """
 
-from collections.abc import Callable, Iterable
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.distributed.fleet.meta_parallel import PipelineLayer
-from paddle.utils import flatten
 
-from paddle_tp._paddle import fleet_wrappers
-from paddle_tp._paddle.data_parallel import watch_data_parallel
+from paddle_tp._overrides import data_parallel, pipeline, table
+from paddle_tp._overrides.rows import Row, around
 from paddle_tp._paddle.groups import Group, default_group, hybrid_group
 from paddle_tp._paddle.modes import in_static_graph
+from paddle_tp._paddle.names import MissingNameError
+from paddle_tp._paddle.tensors import to_host
+from paddle_tp._paddle.wrappers import is_pipe
+from paddle_tp._tree import leaves, map_leaves
 from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import Agreement, checksum
 from paddle_tp.comm.groups import check_group, tensor_parallel_group
@@ -29,28 +34,31 @@ _BROADCAST = "paddle_tp_broadcast_inputs"
 _REDUCED = "paddle_tp_reduced"  # a flag on a parameter, and their list on their optimizer
 # A pipeline's first sends, which reach every chunk of an interleaved schedule, are compared.
 _COMPARED_SENDS = 64
+_SENDS = "paddle_tp_sends"
 _SAMPLE = 1024  # entries of each tensor
 _ROUNDING = 0.02  # the relative difference that kernels which are not deterministic may cause
 _Original = Callable[..., Any]
 
 
 def install(*, on_every_rank: bool = False) -> None:
-    """`on_every_rank` promises that all ranks of the job call this, so that a guard may talk."""
+    """`on_every_rank` promises that all ranks of the job call this, so that a guard may talk.
+
+    A guard whose target is missing warns here, and raises in the feature that relies on it.
+    """
     if paddle.distributed.get_world_size() == 1:
         return
-    watch_data_parallel()
-    fleet_wrappers.intercept("DataParallel", _data_parallel)
-    fleet_wrappers.intercept("sharding stage 2", _sharding_stage_2)
-    fleet_wrappers.intercept("sharding stage 3", _sharding_stage_3)
-    fleet_wrappers.intercept("broadcast of parameters", _broadcast_parameters)
-    fleet_wrappers.intercept("broadcast of inputs", _broadcast_inputs)
-    fleet_wrappers.intercept("exchange between stages", _exchange_between_stages)
-    for optimizer in fleet_wrappers.STAGE_1_OPTIMIZERS:
-        fleet_wrappers.intercept(f"{optimizer}.reduce_gradients", _reduce_to_owners)
-        fleet_wrappers.intercept(f"{optimizer}.step", _use_up_gradients)
-        fleet_wrappers.intercept(f"{optimizer}.clear_grad", _use_up_gradients)
-    if on_every_rank:
-        fleet_wrappers.intercept("PipelineParallel", _pipeline_parallel)
+    data_parallel.watch_data_parallel()
+    for row in GUARDS:
+        if on_every_rank or row is not table.PIPELINE_ENGINE:
+            try:
+                _require(row)
+            except MissingNameError as error:
+                warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+
+
+def _require(row: Row) -> None:
+    if not row.is_applied:
+        row.replace(*map(around, GUARDS[row]))
 
 
 def check_token_slices() -> None:
@@ -61,11 +69,14 @@ def check_token_slices() -> None:
     if in_static_graph() or (group := tensor_parallel_group()) is None:
         return
     install()
+    _require(table.INPUT_BROADCAST)
+    if hybrid_group().get_pipe_parallel_world_size() > 1:
+        _require(table.STAGE_EXCHANGE)
     pairs = vars(group).pop(_BROADCAST, None)
     if pairs is None or is_unchecked():
         return
     with Agreement(group, "an op on token slices"):
-        if any(old.numpy().tobytes() != new.numpy().tobytes() for old, new in pairs):
+        if any(to_host(old).tobytes() != to_host(new).tobytes() for old, new in pairs):
             raise ValueError(
                 "This op takes each rank's own tokens, but fleet.distributed_model has replaced "
                 "the model's inputs with those of the first rank. Set "
@@ -75,13 +86,14 @@ def check_token_slices() -> None:
 
 def is_reduced_to_owner(parameter: Tensor) -> bool:
     """Whether sharding stage 1 has left the true gradient only on the rank that will apply it."""
+    _require(table.STAGE_1)
     return getattr(parameter, _REDUCED, False)
 
 
 def _reduce_to_owners(
     reduce: _Original, optimizer: Any, parameter_list: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    parameters = [x for x in flatten(parameter_list) if isinstance(x, Tensor)]
+    parameters = list(leaves(parameter_list, Tensor))
     vars(optimizer).setdefault(_REDUCED, []).extend(parameters)
     for parameter in parameters:
         setattr(parameter, _REDUCED, True)
@@ -111,18 +123,19 @@ def _embeds_whole_ids(model: paddle.nn.Layer) -> bool:
 
 def _ids_differ(inputs: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     """The ids are `input_ids`, or else the first integer tensor."""
-    given = flatten([keywords.get("input_ids"), inputs, list(keywords.values())])
-    ids = [x for x in given if isinstance(x, Tensor) and x.dtype in (paddle.int64, paddle.int32)]
+    given = leaves([keywords.get("input_ids"), inputs, keywords], Tensor)
+    ids = [x for x in given if x.dtype in (paddle.int64, paddle.int32)]
     if not ids or is_unchecked() or in_static_graph():
         return False
     with Agreement(tensor_parallel_group(), "a model's forward") as agreement:
-        agreement.tell(checksum(ids[0].numpy().tobytes()))
+        agreement.tell(checksum(to_host(ids[0]).tobytes()))
     return any(told != agreement.told[0] for told in agreement.told)
 
 
 def _broadcast_inputs(broadcast: _Original, wrapper: Any, /, *inputs: Any, **keywords: Any) -> None:
     """Skip it for Layers on token slices. Otherwise keep evidence for `check_token_slices`."""
-    if not fleet_wrappers.broadcasts_inputs(wrapper):
+    strategy = wrapper._strategy
+    if strategy is not None and not strategy.hybrid_configs["mp_configs"].need_broadcast_data:
         return
     if "takes_token_slices" not in vars(wrapper):
         wrapper.takes_token_slices = _takes_token_slices(wrapper)
@@ -133,7 +146,7 @@ def _broadcast_inputs(broadcast: _Original, wrapper: Any, /, *inputs: Any, **key
         return
     if wrapper.takes_token_slices:
         return
-    tensors = [x for x in flatten([inputs, keywords]) if isinstance(x, Tensor) and x.size]
+    tensors = [x for x in leaves([inputs, keywords], Tensor) if x.size]
     before = [x.detach().clone() for x in tensors]
     broadcast(wrapper, *inputs, **keywords)
     if (group := tensor_parallel_group()) is not None:
@@ -147,27 +160,27 @@ def _pipeline_parallel(
 ) -> None:
     """Send whole tensors if any stage works on token slices."""
     build(engine, layers, *args, **kwargs)
-    if fleet_wrappers.sends_partially():
+    if pipeline.sends_partially():
         stages = check_group(hybrid_group().get_pipe_parallel_group())
         with Agreement(stages, "fleet.distributed_model") as agreement:
             agreement.tell(int(_takes_token_slices(layers)))
-        fleet_wrappers.set_partial_sends(not any(sliced for (sliced,) in agreement.told))
+        pipeline.set_partial_sends(not any(sliced for (sliced,) in agreement.told))
 
 
 def _exchange_between_stages(
     exchange: _Original, tensor_send_next: Any, tensor_send_prev: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """NCCL sends only contiguous tensors, and a stage may end, or begin, with a transpose."""
-
-    def packed(sent: Any) -> Any:
-        if isinstance(sent, tuple):
-            return tuple(map(packed, sent))
-        return sent if sent is None or sent.is_contiguous() else sent.detach().contiguous()
-
-    sent = packed(tensor_send_next), packed(tensor_send_prev)
-    tensors = [x for x in flatten(sent) if x is not None]
-    if tensors and 0 < fleet_wrappers.count_partial_send(kwargs) <= _COMPARED_SENDS:
-        for x in tensors:
+    sent = map_leaves(
+        (tensor_send_next, tensor_send_prev),
+        Tensor,
+        lambda x: x if x.is_contiguous() else x.detach().contiguous(),
+    )
+    tensors = list(leaves(sent, Tensor))
+    if tensors and kwargs.get("batch_p2p_comm", True) and pipeline.sends_partially():
+        engine = vars(kwargs["send_recv_meta"])
+        engine[_SENDS] = engine.get(_SENDS, 0) + 1
+        for x in tensors if engine[_SENDS] <= _COMPARED_SENDS else ():
             _refuse_splicing(x)
     return exchange(*sent, *args, **kwargs)
 
@@ -178,9 +191,9 @@ def _refuse_splicing(x: Tensor) -> None:
     row = np.zeros(1 + _SAMPLE)
     if size:
         places = paddle.to_tensor(np.random.default_rng(0).integers(size, size=_SAMPLE))
-        row[0], row[1:] = size, x.detach().astype("float32").flatten().gather(places).numpy()
-    table = transport.start_stack(paddle.to_tensor(row), group).wait().numpy()
-    sizes, samples = table[:, 0], np.nan_to_num(table[:, 1:], nan=0, posinf=0, neginf=0)
+        row[0], row[1:] = size, to_host(x.detach().astype("float32").flatten().gather(places))
+    rows = to_host(transport.start_stack(paddle.to_tensor(row), group).wait())
+    sizes, samples = rows[:, 0], np.nan_to_num(rows[:, 1:], nan=0, posinf=0, neginf=0)
     if (sizes % group.nranks).all():  # fleet sends whole what it cannot divide
         return
     if np.ptp(sizes) or np.ptp(samples, axis=0).sum() > _ROUNDING * abs(samples).max(0).sum():
@@ -196,26 +209,28 @@ def _data_parallel(
     build: _Original, wrapper: Any, layers: paddle.nn.Layer, *args: Any, **kwargs: Any
 ) -> None:
     """Start from the weights of the first rank of `group`, and not from those of rank 0."""
-    divided = isinstance(layers, PipelineLayer) or any(map(_shard_groups, layers.parameters()))
+    divided = is_pipe(layers) or any(map(_shard_groups, layers.parameters()))
     if not (divided and paddle.distributed.is_initialized()):
-        return build(wrapper, layers, *args, **kwargs)
-    group = _argument(args, 4, kwargs, "group") or default_group()
-    if group.nranks == 1:  # Paddle's reducer would crash, since such a group has no process group
-        return build(wrapper, layers, fleet_wrappers.one_replica())
-    _refuse_mixing("DataParallel", layers.parameters(), group)
-    if isinstance(layers, PipelineLayer) and _overlap(
-        hybrid_group().get_pipe_parallel_group(), group
-    ):
-        raise ValueError(
-            f"DataParallel would make ranks {group.ranks} hold equal weights, but they are "
-            "different pipeline stages. Use fleet.distributed_model."
-        )
-    with fleet_wrappers.data_parallel_syncing_over(group):
-        return build(wrapper, layers, *args, **kwargs)
+        build(wrapper, layers, *args, **kwargs)
+    elif (group := _argument(args, 4, kwargs, "group") or default_group()).nranks == 1:
+        # Paddle's reducer would crash, since such a group has no process group.
+        build(wrapper, layers, SimpleNamespace(nranks=1))
+    else:
+        _refuse_mixing("DataParallel", layers.parameters(), group)
+        if is_pipe(layers) and _overlap(hybrid_group().get_pipe_parallel_group(), group):
+            raise ValueError(
+                f"DataParallel would make ranks {group.ranks} hold equal weights, but they are "
+                "different pipeline stages. Use fleet.distributed_model."
+            )
+        with table.DATA_PARALLEL_SOURCE.temporarily(
+            lambda sync: functools.partial(sync, comm_group=group, src_rank=group.ranks[0])
+        ):
+            build(wrapper, layers, *args, **kwargs)
+    data_parallel.link(wrapper)
 
 
 def _sharding_stage_2(build: _Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-    parameters = [x for x in flatten(_argument(args, 0, kwargs, "params")) if isinstance(x, Tensor)]
+    parameters = leaves(_argument(args, 0, kwargs, "params"), Tensor)
     _refuse_mixing("Sharding stage 2", parameters, _argument(args, 2, kwargs, "group"))
     build(optimizer, *args, **kwargs)
 
@@ -260,3 +275,16 @@ def _overlap(first: Group, second: Group) -> bool:
 
 def _argument(args: tuple[Any, ...], position: int, kwargs: dict[str, Any], name: str) -> Any:
     return args[position] if position < len(args) else kwargs.get(name)
+
+
+# What runs in place of each row's targets.
+GUARDS: Mapping[Row, tuple[Callable[..., Any], ...]] = MappingProxyType(
+    {
+        table.DATA_PARALLEL: (_data_parallel,),
+        table.SHARD_REFUSALS: (_sharding_stage_2, _sharding_stage_3, _broadcast_parameters),
+        table.INPUT_BROADCAST: (_broadcast_inputs,),
+        table.STAGE_EXCHANGE: (_exchange_between_stages,),
+        table.PIPELINE_ENGINE: (_pipeline_parallel,),
+        table.STAGE_1: (_reduce_to_owners, _use_up_gradients, _use_up_gradients) * 2,
+    }
+)

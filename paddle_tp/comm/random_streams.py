@@ -16,6 +16,7 @@ from paddle.distributed import fleet
 from paddle_tp._paddle.checkpoints import generator_numbers, generator_state
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import eager_mode
+from paddle_tp._paddle.tensors import to_host
 from paddle_tp._paddle.wrappers import unwrap
 from paddle_tp.comm.agreement import Agreement
 
@@ -58,10 +59,15 @@ class Stream:
         self._slots = list(tracker.states_[self.name])
 
 
+def draw_seed(low: int = 0, high: int = 2**31 - 1) -> int:
+    with eager_mode():
+        return int(to_host(paddle.randint(low, high, [1]))[0])
+
+
 def draw_seeds(group: Group | None, call: str, low: int = 0, high: int = 2**31 - 1) -> list[int]:
     """One draw from each rank's generator. One all-gather."""
-    with Agreement(group, call) as agreement, eager_mode():
-        agreement.tell(int(paddle.randint(low, high, [1]).item()))
+    with Agreement(group, call) as agreement:
+        agreement.tell(draw_seed(low, high))
     return [draw for (draw,) in agreement.told]
 
 

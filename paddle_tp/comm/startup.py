@@ -7,15 +7,17 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from paddle_tp import _checks
-from paddle_tp._paddle import mkl
-from paddle_tp._paddle.groups import default_group, hybrid_group, provide_device_id
+from paddle_tp._overrides import mkl, table
+from paddle_tp._paddle.groups import default_group, environment, hybrid_group
 from paddle_tp._paddle.modes import device_type
-from paddle_tp._paddle.timeouts import set_group_timeout
+from paddle_tp._paddle.names import MissingNameError
+from paddle_tp._undo import UndoLog
 from paddle_tp.comm import guards
-from paddle_tp.comm.gloo import repairs, stores
+from paddle_tp.comm.gloo import repairs
 from paddle_tp.comm.groups import is_gloo
 from paddle_tp.comm.random_streams import draw_seeds
 
+_LIBUV = "FLAGS_tcp_store_using_libuv"
 _MAX_TIMEOUT = 1_000_000  # seconds; in milliseconds it still fits 32 bits
 
 
@@ -72,12 +74,12 @@ def init(
         set_group_timeout(timeout)
     if dist.get_world_size() > 1:
         if device_type() == "cpu":
-            stores.avoid_libuv()
+            table.PLAIN_STORES.change(lambda log: paddle.set_flags({_LIBUV: False}))
         dist.init_parallel_env()
         if on_gloo := is_gloo(default_group()):
             repairs.before_fleet_starts(strategy, strict)
     if device_type() == "cpu":
-        provide_device_id()
+        table.DEVICE_ID.replace(lambda _: 0)
     if degrees["mp_degree"] > 1:
         # Left to itself, fleet gives each rank a seed of its own, and replicas drift apart.
         seed = draw_seeds(default_group(), "init", 1, 2**30)[0]
@@ -87,6 +89,14 @@ def init(
         repairs.after_fleet_starts(hybrid_group(), strict)
     guards.install(on_every_rank=True)
     return hybrid_group()
+
+
+def set_group_timeout(seconds: float) -> None:
+    """For the groups that are made from now on."""
+    milliseconds = max(round(seconds * 1000), 1)
+    table.TIMEOUT.change(lambda log: log.set(environment(), "_pg_timeout", milliseconds), UndoLog())
+    if environment().pg_timeout != milliseconds:
+        raise MissingNameError("paddle.distributed:ParallelEnv._pg_timeout", table.TIMEOUT.feature)
 
 
 def _degrees(

@@ -7,10 +7,10 @@ from paddle import Tensor
 
 from paddle_tp._checks import flag, number
 from paddle_tp._paddle.groups import Group
-from paddle_tp._paddle.modes import dtype_name, eager_mode, entry_point
+from paddle_tp._paddle.modes import dtype_name, entry_point
 from paddle_tp._paddle.tensors import cast, computable
 from paddle_tp.comm.agreement import Agreement
-from paddle_tp.comm.random_streams import layer_stream
+from paddle_tp.comm.random_streams import draw_seed, layer_stream
 from paddle_tp.nn.sharded import check_twin, copy_on_same_ranks, layer_group
 from paddle_tp.ops.norm import never_empty
 
@@ -33,10 +33,10 @@ class Dropout(paddle.nn.Layer):
     def __init__(self, p: float = 0.5, *, sharded: bool, mp_group: Group | None = None) -> None:
         super().__init__()
         self.group = layer_group(mp_group)
-        with Agreement(self.group, "Dropout") as agreement, eager_mode():
+        with Agreement(self.group, "Dropout") as agreement:
             self.p = number("p", p, 0, 1)
             agreement.same(sharded=flag("sharded", sharded))
-            agreement.tell(int(paddle.randint(0, 2**31 - 1, [1]).item()))
+            agreement.tell(draw_seed())
         self._stream = layer_stream(agreement.told[0][0], self.group, sharded=sharded)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Dropout":

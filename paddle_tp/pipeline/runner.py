@@ -13,11 +13,10 @@ from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 
 from paddle_tp._checks import integer
-from paddle_tp._paddle.fleet_wrappers import whole_sends
+from paddle_tp._overrides.pipeline import forget_pipeline_shapes, temporary_strategy, whole_sends
 from paddle_tp._paddle.groups import hybrid_group
 from paddle_tp._paddle.modes import device_type, dtype_name
 from paddle_tp._paddle.optimizers import sharding_reduces_in_backward
-from paddle_tp._paddle.schedules import forget_pipeline_shapes, temporary_strategy
 from paddle_tp._paddle.tensors import check_tensor, to_host
 from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.groups import check_group, tensor_parallel_group, world_group

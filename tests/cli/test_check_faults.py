@@ -7,7 +7,7 @@ import pytest
 from paddle.distributed.fleet.meta_parallel import TensorParallel
 from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication
 
-from paddle_tp._paddle import fleet_wrappers
+from paddle_tp._overrides import pipeline
 from paddle_tp.cli.check import layers, training
 from paddle_tp.comm.agreement import share_objects
 from paddle_tp.comm.groups import world_group
@@ -24,12 +24,12 @@ def worst(errors):
 def test_it_sees_activations_that_partial_sends_have_spliced(monkeypatch):
     @contextlib.contextmanager
     def partial_sends():
-        with fleet_wrappers.whole_sends():  # which restores the setting
-            fleet_wrappers.set_partial_sends(True)
+        with pipeline.whole_sends():  # which restores the setting
+            pipeline.set_partial_sends(True)
             yield
 
     monkeypatch.setattr(runner, "whole_sends", partial_sends)
-    monkeypatch.setattr(fleet_wrappers, "sends_partially", lambda: False)
+    monkeypatch.setattr(pipeline, "sends_partially", lambda: False)
     assert worst(training.step("sequence")) > GROSS
 
 
@@ -39,7 +39,6 @@ def test_it_sees_inputs_that_fleet_has_overwritten(monkeypatch):
         return fleets_own(*args, **kwargs)
 
     fleets_own = inspect.unwrap(TensorParallel._pre_forward)
-    unguarded.paddle_tp_guard = None  # so that building a Layer does not guard it again
     monkeypatch.setattr(TensorParallel, "_pre_forward", unguarded)
     assert worst(layers.wrapped_by_fleet()) > GROSS
 
@@ -54,7 +53,6 @@ def test_each_stage_hands_fleet_tensors_that_nccl_would_refuse(monkeypatch):
         contiguous.extend(x.is_contiguous() for x in sent if x is not None)
         return exchange(*sent, *args, **kwargs)
 
-    spy.paddle_tp_guard = exchange.paddle_tp_guard  # so that no second guard goes around the spy
     monkeypatch.setattr(p2p_communication, "_p2p_helper", spy)
     training.Trainee("1d").step()
     assert contiguous and not any(contiguous)

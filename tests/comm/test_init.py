@@ -8,7 +8,8 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
 import paddle_tp as tp
-from paddle_tp._paddle import timeouts
+from paddle_tp.comm import startup
+from paddle_tp.comm.gloo import stores
 from support import reference
 from support.cases import assert_close, even_sizes, own, tensor
 from support.layouts import LAYOUTS
@@ -36,12 +37,12 @@ def test_bad_options_are_refused(options):
 
 @pytest.mark.on(2)
 def test_ranks_wait_for_a_busy_one_until_the_timeout():
-    usual = timeouts.group_timeout()
+    usual = dist.collective._get_global_env().pg_timeout / 1000
     assert usual == 1800
     patient = dist.new_group([0, 1])
-    timeouts.set_group_timeout(0.2)
+    startup.set_group_timeout(0.2)
     hasty = dist.new_group([0, 1])
-    timeouts.set_group_timeout(usual)
+    startup.set_group_timeout(usual)
     if dist.get_rank() == 0:
         with pytest.raises(RuntimeError, match=r"(?i)time"):
             dist.barrier(hasty)
@@ -49,9 +50,9 @@ def test_ranks_wait_for_a_busy_one_until_the_timeout():
 
 
 def test_a_build_whose_gloo_timeout_cannot_be_set_only_warns(monkeypatch):
-    monkeypatch.setattr(timeouts, "_MANAGER", "7Renamed")
+    monkeypatch.setattr(stores, "_MANAGER", "7Renamed")
     with pytest.warns(RuntimeWarning, match="only 30 seconds.*undefined symbol"):
-        timeouts.set_gloo_timeout(0, 0, 2, 60)
+        stores.extend_timeout(0, 0, 2)
 
 
 @pytest.mark.on(3)

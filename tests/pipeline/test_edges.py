@@ -8,8 +8,8 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 
 import paddle_tp as tp
 from paddle_tp import nn, pipeline
-from paddle_tp._paddle.fleet_wrappers import whole_sends
-from paddle_tp._paddle.schedules import fleet_strategy, temporary_strategy
+from paddle_tp._overrides.pipeline import temporary_strategy, whole_sends
+from paddle_tp._paddle.groups import fleet_strategy
 from paddle_tp.comm import traffic
 from paddle_tp.comm.unchecked import unchecked
 from support import reference

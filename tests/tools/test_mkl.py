@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from paddle_tp._paddle import mkl
+from paddle_tp._overrides import mkl
 from paddle_tp.cli.main import main
 from support.jobs import environment_job, run_job
 
@@ -50,7 +50,7 @@ def test_the_command_sets_it(cpu_info, monkeypatch):
 def test_a_rank_sets_it_for_itself(cpu_info):
     cpu_info.write_text(AMD)
     (cpu_info.parent / "sitecustomize.py").write_text(
-        f"from paddle_tp._paddle import mkl\nmkl.CPU_INFO = {str(cpu_info)!r}\n"
+        f"from paddle_tp._overrides import mkl\nmkl.CPU_INFO = {str(cpu_info)!r}\n"
     )
     path = os.pathsep.join([str(cpu_info.parent), os.environ.get("PYTHONPATH", "")])
     (event,) = run_job(environment_job, {}, 1, environment={"PYTHONPATH": path})

@@ -13,8 +13,7 @@ from paddle.nn import Layer
 
 import paddle_tp as tp
 from paddle_tp import nn
-from paddle_tp._paddle.groups import hybrid_group
-from paddle_tp._paddle.schedules import fleet_strategy
+from paddle_tp._paddle.groups import fleet_strategy, hybrid_group
 from paddle_tp.cli.check.reference import Errors, compare, defaults, dense_gradients, leaf, rounded
 
 HIDDEN, VOCAB, EPSILON = 64, 131, 1e-5

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from paddle_tp import __version__
-from paddle_tp._paddle import mkl
+from paddle_tp._overrides import mkl
 from paddle_tp._paddle.modes import device_type
 from paddle_tp.kernels import select
 from paddle_tp.kernels.cpu.backend import CpuBackend

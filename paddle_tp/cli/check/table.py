@@ -3,7 +3,7 @@
 import textwrap
 from typing import Any
 
-from paddle_tp._paddle.mkl import VARIABLE
+from paddle_tp._overrides.mkl import VARIABLE
 
 _WIDTH, _NAME_WIDTH, _CELL_WIDTH = 100, 36, 11
 _PROBLEMS_SHOWN = 3

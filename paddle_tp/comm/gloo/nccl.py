@@ -3,6 +3,9 @@
 It follows paddle/fluid/distributed/collective/process_group_nccl.cc, and has the methods that
 paddle/fluid/pybind/distributed_py.cc binds. A collective's data moves at once, but an asynchronous
 call's result stays garbage until `wait()`.
+
+The stand-ins for GPU kernels sit below Paddle's Python, which runs as it does on a GPU. Each
+follows the file of its name in paddle/phi/kernels/gpu, and takes only the dtypes registered there.
 """
 
 import functools
@@ -10,16 +13,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
+from paddle_tp._paddle.autograd import custom_gradient
 from paddle_tp._paddle.groups import core
-from paddle_tp._paddle.modes import dtype_name
+from paddle_tp._paddle.modes import dtype_name, in_static_graph
+from paddle_tp._paddle.tensors import FLOATS, check_tensor
 from paddle_tp.comm.gloo import wire
 from paddle_tp.comm.gloo.mailboxes import Mailboxes, Task
-from paddle_tp.comm.gloo.streams import Streams
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor]
 _SUM = core.ReduceOp.SUM
+_KERNEL_DTYPES = (*FLOATS, "int32", "int64")
 
 
 def as_strict_groups(create: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,7 +43,7 @@ class StrictGroup:
     def __init__(self, gloo: Any, name: str) -> None:
         self.gloo, self.mailboxes = gloo, Mailboxes(name, gloo.rank())
         self.rank, self.size = gloo.rank, gloo.size
-        self._streams = Streams()
+        self._streams = wire.Streams()
         self._batch: list[tuple[int, Callable[[], None], Task | None]] | None = None
 
     def name(self) -> str:
@@ -241,3 +247,39 @@ def _listed(tensors: Tensors) -> list[Tensor]:
 def _part(buffer: np.ndarray, parts: int, index: int) -> np.ndarray:
     size = buffer.size // parts
     return buffer[index * size : (index + 1) * size]
+
+
+def c_identity(x: Tensor, *unused: Any) -> Tensor:
+    """A copy. Fleet calls it inside a PyLayer, which has the gradient."""
+    return x.contiguous().clone()
+
+
+def c_concat(x: Tensor, rank: int, ranks: int, group_id: int, *unused: Any) -> Tensor:
+    """An all-gather of equal parts along the last axis, whose gradient is `c_split`."""
+
+    def gather(x: Tensor) -> Tensor:
+        parts = [paddle.empty(x.shape, x.dtype) for _ in range(ranks)]
+        paddle.distributed.get_group(group_id).process_group.all_gather(parts, x.contiguous(), True)
+        return paddle.concat(parts, -1)
+
+    return custom_gradient(gather, lambda gradient: [c_split(gradient, rank, ranks)], [x])
+
+
+def c_split(x: Tensor, rank: int, ranks: int, *unused: Any) -> Tensor:
+    """This rank's part of the last axis."""
+    if x.shape[-1] % ranks:
+        raise ValueError(f"c_split cannot divide {x.shape[-1]} columns among {ranks} ranks.")
+    return x.split(ranks, -1)[rank].contiguous().clone()
+
+
+def when_eager(stand_in: Callable[..., Tensor]) -> Callable[[Any], Callable[..., Tensor]]:
+    def wrap(native: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def kernel(x: Tensor, *args: Any) -> Tensor:
+            if in_static_graph():
+                return native(x, *args)
+            check_tensor(f"The input of {stand_in.__name__}", x, _KERNEL_DTYPES)
+            return stand_in(x, *args)
+
+        return kernel
+
+    return wrap

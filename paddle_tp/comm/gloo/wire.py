@@ -1,20 +1,22 @@
-"""How strict ranks move and add up the memory of tensors.
+"""How strict ranks move and add up the memory of tensors, and the calls that are in flight.
 
 Everything travels as bytes, behind a description of the call. Ranks whose calls do not match, which
 on NCCL hang or read garbage, therefore raise.
 """
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_tp._paddle.groups import core
 from paddle_tp._paddle.modes import dtype_name
-from paddle_tp._paddle.replacements import memory_of
-from paddle_tp.comm.gloo.mailboxes import Mailboxes
+from paddle_tp.comm.gloo.mailboxes import Mailboxes, Task
 
 # The dtypes of `ToNCCLDataType` in paddle/phi/core/utils/data_type.h, as NumPy can hold them.
 _STORAGE = {
@@ -26,6 +28,19 @@ _REDUCTIONS = {"SUM": np.add, "AVG": np.add, "MAX": np.maximum, "MIN": np.minimu
 _HEADER = 128  # bytes of description
 _FIRST_PIECE = 4096  # bytes that go with the description, so that a small call is one exchange
 _PIECE = 2**20
+Buffers: TypeAlias = Sequence[np.ndarray]
+
+
+def memory_of(x: Tensor) -> np.ndarray:
+    """The bytes of a contiguous CPU tensor, which stay valid if fleet releases the tensor.
+
+    As with NCCL, autograd does not see a write to them.
+    """
+    owner = core.DenseTensor()
+    owner._share_data_with(x.get_tensor())
+    layout = {"shape": (x.size * x.element_size(),), "typestr": "|u1", "version": 3}
+    layout["data"] = x.data_ptr(), False
+    return np.asarray(SimpleNamespace(owner=owner, __array_interface__=layout))
 
 
 def buffer_of(x: Tensor, *, may_be_empty: bool = False) -> np.ndarray:
@@ -131,3 +146,68 @@ def _to_bfloat16(values: np.ndarray) -> np.ndarray:
     bits = values.view(np.uint32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16)
+
+
+class Streams:
+    """A process group has a stream for its collectives (None), and one for each peer.
+
+    The calls of a stream run in order. Until a call is waited for, its outputs hold garbage, and
+    nothing else may write its buffers.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: dict[int | None, deque[Task]] = defaultdict(deque)
+        self._buffers: dict[Task, tuple[int | None, Buffers, Buffers]] = {}
+
+    def settle(self, stream: int | None, inputs: Buffers, outputs: Buffers) -> None:
+        """End the earlier calls of the stream on which a call with these buffers depends."""
+        for task, (own_stream, read, written) in list(self._buffers.items()):
+            if own_stream == stream and (
+                _overlap(written, [*inputs, *outputs]) or _overlap(read, outputs)
+            ):
+                task.wait()
+
+    def start(
+        self,
+        stream: int | None,
+        inputs: Buffers,
+        outputs: Buffers,
+        result: np.ndarray | Callable[[], np.ndarray] | None,
+    ) -> Task:
+        """A task that writes `result`, or what it returns, across `outputs`."""
+        for output, part in _aligned(outputs, result if isinstance(result, np.ndarray) else None):
+            # All bits set is NaN. What is right already, such as a broadcast's source, stays.
+            stale = slice(None) if part is None else _bits(output) != _bits(part)
+            _bits(output)[stale] = -1
+        before = [x.tobytes() for x in (*inputs, *outputs)]
+
+        def finish() -> None:
+            del self._buffers[task]
+            after = [x.tobytes() for x in (*inputs, *outputs)]
+            for output, part in _aligned(outputs, result() if callable(result) else result):
+                output[:] = part
+            if after != before:
+                raise RuntimeError(
+                    "A tensor was changed between an asynchronous collective or send and its "
+                    "wait(). On NCCL that is a race."
+                )
+
+        task = Task(self._tasks[stream], finish)
+        self._buffers[task] = stream, inputs, outputs
+        return task
+
+
+def _aligned(outputs: Buffers, result: np.ndarray | None) -> list[tuple[np.ndarray, Any]]:
+    """Each output with its part of the result."""
+    if result is None:
+        return [(output, None) for output in outputs]
+    parts = np.split(result, np.cumsum([output.size for output in outputs], dtype=int))
+    return list(zip(outputs, parts, strict=False))
+
+
+def _bits(x: np.ndarray) -> np.ndarray:
+    return x.view(f"i{x.itemsize}")
+
+
+def _overlap(first: Buffers, second: Buffers) -> bool:
+    return any(np.may_share_memory(a, b) for a in first for b in second)

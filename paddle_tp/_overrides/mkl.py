@@ -3,6 +3,9 @@
 import itertools
 import os
 
+from paddle_tp._overrides import table
+from paddle_tp._undo import UndoLog
+
 VARIABLE = "MKL_DEBUG_CPU_TYPE"
 CPU_INFO = "/proc/cpuinfo"
 
@@ -22,4 +25,4 @@ def use_full_speed() -> None:
     It reads the variable at the first matmul. A value that the user has set stays.
     """
     if is_amd_with_avx2():
-        os.environ.setdefault(VARIABLE, "5")
+        table.MKL.change(lambda log: os.environ.setdefault(VARIABLE, "5"), UndoLog())

@@ -1,12 +1,12 @@
 """Which `DataParallel` averages a parameter's gradient. Paddle keeps no record of it."""
 
-import functools
-import gc
 import weakref
 from typing import Any
 
 import paddle
 from paddle import Tensor
+
+from paddle_tp._overrides import table
 
 _ATTRIBUTE = "paddle_tp_replication"
 
@@ -25,20 +25,14 @@ class _Replication:
         return type(None), ()  # a copy of the parameter has no hooks
 
 
-@functools.cache
 def watch_data_parallel() -> None:
-    """Link the parameters of every `DataParallel`, present and to come, to their wrapper."""
-    init_reducer = paddle.DataParallel.init_reducer
+    """From now on each `DataParallel` is linked when it is called, whenever it was built."""
 
-    @functools.wraps(init_reducer)
-    def linking(wrapper: paddle.DataParallel) -> None:
-        init_reducer(wrapper)
-        _link(wrapper)
+    def call(wrapper: paddle.DataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        link(wrapper)
+        return super(paddle.DataParallel, wrapper).__call__(*args, **kwargs)
 
-    paddle.DataParallel.init_reducer = linking
-    for value in gc.get_objects():
-        if issubclass(type(value), paddle.DataParallel) and "_reducer" in vars(value):
-            _link(value)
+    table.DATA_PARALLEL_RECORD.replace(lambda stock: call)
 
 
 def data_parallel_averages(parameter: Tensor) -> bool:
@@ -46,11 +40,15 @@ def data_parallel_averages(parameter: Tensor) -> bool:
     if paddle.distributed.get_world_size() == 1 or getattr(parameter, "no_sync", False):
         return False
     watch_data_parallel()
-    link = getattr(parameter, _ATTRIBUTE, None)
-    return link is not None and getattr(link.wrapper(), "grad_need_sync", False)
+    record = getattr(parameter, _ATTRIBUTE, None)
+    return record is not None and getattr(record.wrapper(), "grad_need_sync", False)
 
 
-def _link(wrapper: paddle.DataParallel) -> None:
+def link(wrapper: paddle.DataParallel) -> None:
+    """Record the wrapper on its parameters, once. With one replica it has no reducer."""
+    if _ATTRIBUTE in vars(wrapper) or "_reducer" not in vars(wrapper):
+        return
+    vars(wrapper)[_ATTRIBUTE] = True
     for parameter in wrapper.parameters():
         earlier = getattr(parameter, _ATTRIBUTE, None)
         setattr(parameter, _ATTRIBUTE, _Replication(wrapper, earlier))
