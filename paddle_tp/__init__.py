@@ -18,12 +18,18 @@ _EXPORTS = {
     "compat.matmul": ["parallel_linear", "parallel_matmul"],
     "fuse.patching": ["Patch", "patch"],
     "fuse.trainers": ["patch_trainers"],
-    "head.api.counting": ["TokenCount", "count_tokens"],
-    "head.api.cross_entropy": ["linear_cross_entropy", "vocab_parallel_cross_entropy"],
-    "head.api.decoding": ["linear_sample", "linear_top_k"],
-    "head.api.distillation": ["linear_distillation", "linear_top_k_distillation"],
-    "head.api.metrics": ["Metrics"],
-    "head.api.log_probs": ["LogProbs", "linear_log_probs"],
+    "head.api": [
+        "LogProbs",
+        "Metrics",
+        "TokenCount",
+        "count_tokens",
+        "linear_cross_entropy",
+        "linear_distillation",
+        "linear_log_probs",
+        "linear_top_k_distillation",
+        "vocab_parallel_cross_entropy",
+    ],
+    "head.decoding": ["linear_sample", "linear_top_k"],
     "plan.apply": ["parallelize"],
 }
 _SUBPACKAGES = ["comm", "nn", "ops", "pipeline", "plan"]
@@ -68,12 +74,18 @@ if TYPE_CHECKING:
     from paddle_tp.compat.matmul import parallel_linear, parallel_matmul
     from paddle_tp.fuse.patching import Patch, patch
     from paddle_tp.fuse.trainers import patch_trainers
-    from paddle_tp.head.api.counting import TokenCount, count_tokens
-    from paddle_tp.head.api.cross_entropy import linear_cross_entropy, vocab_parallel_cross_entropy
-    from paddle_tp.head.api.decoding import linear_sample, linear_top_k
-    from paddle_tp.head.api.distillation import linear_distillation, linear_top_k_distillation
-    from paddle_tp.head.api.log_probs import LogProbs, linear_log_probs
-    from paddle_tp.head.api.metrics import Metrics
+    from paddle_tp.head.api import (
+        LogProbs,
+        Metrics,
+        TokenCount,
+        count_tokens,
+        linear_cross_entropy,
+        linear_distillation,
+        linear_log_probs,
+        linear_top_k_distillation,
+        vocab_parallel_cross_entropy,
+    )
+    from paddle_tp.head.decoding import linear_sample, linear_top_k
     from paddle_tp.plan.apply import parallelize
 else:
 

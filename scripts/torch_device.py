@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paddle_tp.head.core.loop import ChunkLoop, Shard
-from paddle_tp.head.core.objectives import CrossEntropy
-from paddle_tp.head.core.sources import LinearSource
-from paddle_tp.head.inputs.tokens import select_tokens
+from paddle_tp.head.loop import ChunkLoop, LinearSource, Shard
+from paddle_tp.head.objectives import CrossEntropy
 from paddle_tp.kernels.cuda.backend import CudaBackend
 from paddle_tp.kernels.cuda.device import Pointer, Stream
 from paddle_tp.kernels.cuda.launch import LONG, Tile
@@ -57,19 +55,21 @@ class TorchDevice:
 
 
 class _MeanCrossEntropy(torch.autograd.Function):
-    """What `head/eager.py` does on one rank, from reading the labels to the gradients' cast."""
+    """What `head/autograd.py` does on one rank, from reading the labels to the gradients' cast."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, backend: CudaBackend, chunk: int
     ) -> Tensor:
-        vocab, tokens = len(weight), select_tokens(labels.cpu().numpy(), None, -100, False)
-        tokens.check_labels(vocab, -100)
-        factors = backend.upload(tokens.factors("mean"))
+        vocab, ids = len(weight), labels.cpu().numpy()
+        rows = np.flatnonzero(ids != -100)
+        if ((ids[rows] < 0) | (ids[rows] >= vocab)).any():
+            raise ValueError(f"labels holds ids outside the vocabulary [0, {vocab}).")
+        factors = backend.upload(np.ones(len(rows)) / len(rows))
         inputs, wanted = (hidden, weight, None), (True, True, False)
-        source = LinearSource(backend, inputs, wanted, True, vocab, Transform(), len(tokens.rows))
-        objective = CrossEntropy(backend, Shard(0, vocab, vocab), backend.upload(tokens.labels))
-        loop = ChunkLoop(backend, backend.upload(tokens.rows), chunk)
+        source = LinearSource(backend, inputs, wanted, True, vocab, Transform(), len(rows))
+        objective = CrossEntropy(backend, Shard(0, vocab, vocab), backend.upload(ids[rows]))
+        loop = ChunkLoop(backend, backend.upload(rows), chunk)
         losses = loop.evaluate_with_gradients(source, objective, factors[None])[0]
         ctx.gradients, ctx.dtypes = source.gradients[:2], (dtype_name(hidden), dtype_name(weight))
         ctx.gradients[1].complete()

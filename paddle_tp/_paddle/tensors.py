@@ -1,7 +1,8 @@
 """Checks and conversions of tensor arguments, and the one way in which the host reads a tensor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -138,11 +139,7 @@ def to_host(x: Tensor, dtype: str | None = None) -> np.ndarray:
     Without a `dtype` the array has the tensor's own; NumPy lacks bfloat16, which comes as uint16.
     """
     is_copy = 0 not in x.shape and device_type(x) != "cpu"
-    if is_copy:
-        x = x.detach().contiguous()
-        paddle.device.current_stream(device_name(x)).synchronize()
-        x = x.cpu()
-    values = host_view(x)
+    values = host_view(to_device(x, "cpu") if is_copy else x)
     if dtype is not None and dtype_name(x) == "bfloat16":  # the upper half of a float32
         values = np.asarray(np.left_shift(values, 16, dtype=np.uint32)).view(np.float32)
     return values.astype(dtype or values.dtype, "C", copy=not is_copy)
@@ -191,6 +188,31 @@ def host_view(x: Tensor) -> np.ndarray:
         "strides": tuple(step * dtype.itemsize for step in x.strides),
     }
     return np.asarray(SimpleNamespace(tensor=x, __array_interface__=layout))
+
+
+def to_device(x: Tensor, device: str) -> Tensor:
+    """`x` itself if it lies on `device`, and otherwise a copy there, without a gradient."""
+    if 0 in x.shape or (source := device_name(x)) == device:
+        return x
+    x = x.detach().contiguous()
+    if source != "cpu":
+        paddle.device.current_stream(source).synchronize()
+    return x.cpu() if device == "cpu" else x.to(device)
+
+
+def on_device(device: str) -> AbstractContextManager[None]:
+    """Inside, new tensors are made on `device`."""
+    return nullcontext() if device == paddle.get_device() else _switched_to(device)
+
+
+@contextmanager
+def _switched_to(device: str) -> Iterator[None]:
+    before = paddle.get_device()
+    paddle.set_device(device)
+    try:
+        yield
+    finally:
+        paddle.set_device(before)
 
 
 def device_name(x: Tensor) -> str:

@@ -16,20 +16,10 @@ from paddle_tp._paddle.modes import entry_point, in_static_graph, is_tensor
 from paddle_tp._paddle.sites import current_modes
 from paddle_tp._paddle.tensors import shape_of
 from paddle_tp.comm.groups import tensor_parallel_group
-from paddle_tp.head import eager
-from paddle_tp.head.api.cross_entropy import linear_cross_entropy
-from paddle_tp.head.core.objectives import CrossEntropy
-from paddle_tp.head.inputs.heads import HeadTensors
-from paddle_tp.head.inputs.options import (
-    Counting,
-    CrossEntropyOptions,
-    Execution,
-    Options,
-    Scoring,
-    Sharding,
-)
-from paddle_tp.head.inputs.plan import HeadCall, make_plan
-from paddle_tp.head.inputs.targets import Targets
+from paddle_tp.head.api import linear_cross_entropy
+from paddle_tp.head.autograd import loss_op
+from paddle_tp.head.objectives import CrossEntropy
+from paddle_tp.head.prepare import prepare
 
 
 @entry_point
@@ -106,25 +96,25 @@ class FusedHeadAndCrossEntropy(PyLayer):
         ignore_index: int,
     ) -> Tensor:
         """The loss. `ctx.modes` has the caller's grad mode and `auto_cast`, which Paddle hides."""
-        inputs = hidden_states, lm_head_weight, lm_head_bias
-        options = Options(
-            CrossEntropyOptions(),
-            Scoring(transpose_y),
-            Counting(ignore_index, reduction="none" if return_token_loss else "mean"),
-            Sharding(num_embeddings),
-            Execution(loop_chunk_size),
-        )
-        targets = Targets(*(_like_tokens(x, hidden_states) for x in (labels, loss_mask)))
-        with ctx.modes():
-            head = HeadTensors(*inputs, options.scoring)
-            call = HeadCall("linear_cross_entropy", [head], targets, options)
-            plan = make_plan(call, _group_of_degree(tensor_parallel_degree))
-            ids = plan.backend.upload(plan.tokens.labels)
-            ctx.chunks = eager.loss_pass(plan, CrossEntropy(plan.backend, plan.shard, ids, None))
-        checked = plan.heads[0].tensors
-        ctx.saved = checked if return_token_loss else ()
-        loss = ctx.chunks.forward(*checked)
-        return loss.reshape(plan.shape) if return_token_loss else loss
+        arguments = {
+            "hidden": hidden_states,
+            "weight": lm_head_weight,
+            "bias": lm_head_bias,
+            "labels": _like_tokens(labels, hidden_states),
+            "token_weight": _like_tokens(loss_mask, hidden_states),
+            "transpose_y": transpose_y,
+            "reduction": "none" if return_token_loss else "mean",
+            "ignore_index": ignore_index,
+            "group": _group_of_degree(tensor_parallel_degree),
+            "vocab_size": num_embeddings,
+            "chunk_size": loop_chunk_size,
+        }
+        with ctx.modes(), prepare("linear_cross_entropy", arguments) as call:
+            ids = call.backend.upload(call.tokens.labels)
+            ctx.chunks = loss_op(call, CrossEntropy(call.backend, call.shard, ids))
+        ctx.saved = call.inputs if return_token_loss else ()
+        loss = ctx.chunks.forward(*call.inputs)
+        return loss.reshape(call.shape) if return_token_loss else loss
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:

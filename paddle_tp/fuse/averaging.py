@@ -17,7 +17,7 @@ from paddle_tp.fuse.edits import Edits, swapped
 from paddle_tp.fuse.fusion import Fusion, fusion_of
 from paddle_tp.fuse.libraries import FORMERS, ancestry, is_trainer
 from paddle_tp.fuse.report import Report
-from paddle_tp.head.api.counting import count_tokens
+from paddle_tp.head.api import count_tokens
 
 # Many models take a `loss_mask`, but only these hand it on to their criterion.
 _MASKED = tuple(

@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddle_tp import _checks
 from paddle_tp.fuse.report import Report
-from paddle_tp.head.inputs.options import Execution
+from paddle_tp.head.prepare import Options
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class PatchOptions:
         else:
             object.__setattr__(self, "eval_logits", _checks.flag("eval_logits", self.eval_logits))
         object.__setattr__(self, "metrics", _checks.flag("metrics", self.metrics))
-        sparse_grad = Execution(sparse_grad=self.sparse_grad).checked().sparse_grad
+        sparse_grad = Options.of({"sparse_grad": self.sparse_grad}).sparse_grad
         object.__setattr__(self, "sparse_grad", sparse_grad)
 
     def __str__(self) -> str:

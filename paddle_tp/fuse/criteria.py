@@ -23,7 +23,7 @@ from paddle_tp.fuse.factors import Factors
 from paddle_tp.fuse.libraries import FORMERS, NLP_FAMILIES, ancestry, nlp_module
 from paddle_tp.fuse.losses import fused_loss
 from paddle_tp.fuse.products import bound_arguments, make_factors, stand_in
-from paddle_tp.head.api.counting import count_tokens
+from paddle_tp.head.api import count_tokens
 
 Function = Callable[..., Any]
 

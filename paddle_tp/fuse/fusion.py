@@ -23,7 +23,7 @@ from paddle_tp.fuse.interception import current
 from paddle_tp.fuse.operations import InterceptedCall
 from paddle_tp.fuse.parts import built_vocabularies, configured_vocabularies, unwrap
 from paddle_tp.fuse.report import Report
-from paddle_tp.head.api.decoding import linear_top_k
+from paddle_tp.head.decoding import linear_top_k
 
 Function = Callable[..., Any]
 _STATE = "_paddle_tp_fusion"

@@ -23,8 +23,8 @@ from paddle_tp.fuse.deferred import (
 from paddle_tp.fuse.factors import Factors
 from paddle_tp.fuse.interception import suspended
 from paddle_tp.fuse.products import bound_arguments, caller, is_same_group
-from paddle_tp.head.api.cross_entropy import linear_cross_entropy
-from paddle_tp.head.eager import Expectation, expecting_equal_gradients
+from paddle_tp.head.api import linear_cross_entropy
+from paddle_tp.head.autograd import Expectation, expecting_equal_gradients
 
 Function = Callable[..., Any]
 

@@ -14,7 +14,7 @@ from paddle_tp.fuse.libraries import FORMERS, NLP
 from paddle_tp.fuse.preference import fuse_preferences
 from paddle_tp.fuse.report import Report
 from paddle_tp.fuse.shared import replace_functions
-from paddle_tp.head.api.metrics import Metrics
+from paddle_tp.head.api import Metrics
 
 
 class Patch:

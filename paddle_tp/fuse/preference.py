@@ -25,7 +25,7 @@ from paddle_tp.fuse.interception import current, suspended
 from paddle_tp.fuse.libraries import FORMERS, NLP, NLP_FAMILIES, nlp_module
 from paddle_tp.fuse.operations import InterceptedCall, show_factors_to_data_parallel
 from paddle_tp.fuse.report import Report
-from paddle_tp.head.api.log_probs import linear_log_probs
+from paddle_tp.head.api import linear_log_probs
 
 SWITCH = "use_fused_head_and_loss_fn"
 _SPARSE = "use_sparse_head_and_loss_fn"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import paddle
 from paddle import Tensor
 
-from paddle_tp.head.api.metrics import Metrics
-from paddle_tp.head.eager import Expectation
+from paddle_tp.head.api import Metrics
+from paddle_tp.head.autograd import Expectation
 
 _UNSEEN = "they do not come straight from a matmul with a vocabulary-sized weight"
 

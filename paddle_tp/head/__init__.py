@@ -1,1 +1,1 @@
-"""The chunk loop, and the losses and decoders that are built on it."""
+"""The fused head. A call goes from `api` through `prepare` and `autograd` to `loop`."""

@@ -26,11 +26,17 @@ from paddle_tp._paddle.tensors import (
     shape_of,
 )
 from paddle_tp.comm import collectives
-from paddle_tp.head.core import statistics
-from paddle_tp.head.core.loop import Shard
-from paddle_tp.head.core.objectives import ClassWeight, LabelObjective
-from paddle_tp.head.inputs.plan import Plan
-from paddle_tp.head.inputs.tokens import mask_and_shift, mean_factors
+from paddle_tp.head.loop import Shard
+from paddle_tp.head.objectives import (
+    ClassWeight,
+    LabelObjective,
+    local_statistics,
+    merge_statistics,
+    pack_statistics,
+    start_merge,
+)
+from paddle_tp.head.prepare import Call
+from paddle_tp.head.targets import mask_and_shift, mean_factors
 from paddle_tp.kernels.interface import Coefficients, Extras, Logits, Statistics
 from paddle_tp.kernels.portable import PortableBackend, accurate_sum
 from paddle_tp.kernels.portable_projection import PortableProjection, RowScaled
@@ -58,22 +64,23 @@ class Slice:
 
 
 class TracedHead:
-    def __init__(self, plan: Plan) -> None:
-        head, backend = plan.heads[0], plan.backend
+    def __init__(self, call: Call) -> None:
+        backend = call.backend
         assert isinstance(backend, PortableBackend)
-        if not min(plan.widths):
+        if not min(call.widths):
             raise ValueError(
                 "In a static graph every rank must hold part of the true vocabulary, but the "
-                f"ranks hold {plan.widths} entries."
+                f"ranks hold {call.widths} entries."
             )
-        self.plan, self.head, self.backend = plan, head, backend
-        self.axis = head.vocab_axis
+        self.call, self.backend, self.axis = call, backend, call.options.vocab_axis()
+        self.hidden, *self.parameters = call.inputs
+        self.weight_shape = list(self.parameters[0].shape)
 
     def hidden_matrix(self) -> Tensor:
         """[tokens + 1, H], with the spare token. Its gradient is summed over the ranks."""
-        size = self.head.shard.shape[1 - self.axis]
+        size = self.weight_shape[1 - self.axis]
         matrix = self.with_spare_token(self.whole_hidden.reshape([-1, size]))
-        return matrix if self.plan.slices else collectives.copy(matrix, self.plan.group)
+        return matrix if self.call.slices else collectives.copy(matrix, self.call.group)
 
     def by_token(self, values: Tensor) -> Tensor:
         """[tokens + 1, K] -> the hidden states' leading shape, and then K."""
@@ -85,11 +92,11 @@ class TracedHead:
 
     @cached_property
     def whole_hidden(self) -> Tensor:
-        plan, hidden = self.plan, cast(self.head.hidden, self.backend.sum_dtype)
-        if not plan.slices:
+        call, hidden = self.call, cast(self.hidden, self.backend.sum_dtype)
+        if not call.slices:
             return hidden
-        known = plan.slices if min(plan.slices) >= 0 else None
-        return collectives.all_gather(hidden, plan.group, 0, known)
+        known = call.slices if min(call.slices) >= 0 else None
+        return collectives.all_gather(hidden, call.group, 0, known)
 
     def over_slices(
         self,
@@ -103,7 +110,7 @@ class TracedHead:
         A slice waits for the results of the one before. The executor would otherwise make all
         slices' logits first.
         """
-        shard, backend = self.plan.shard, self.backend
+        shard, backend = self.call.shard, self.backend
         size = max(-(-shard.width // _SLICES), _NARROWEST_SLICE)
         x, weight = cast(x, backend.matmul_dtype), computable(weight)
         results: list[Sequence[Tensor]] = []
@@ -113,40 +120,38 @@ class TracedHead:
             for previous in results[-1] if results else ():
                 places = after(places, previous)
             columns = paddle.gather(weight, places, self.axis)
-            projection = backend.projection(columns, self.head.scoring.transpose_y, stop - start)
+            projection = backend.projection(columns, self.axis == 0, stop - start)
             part = None if bias is None else cast(narrow(bias, 0, start, stop), backend.sum_dtype)
-            logits = Logits(projection.logits(x), part, self.head.transform)
+            logits = Logits(projection.logits(x), part, self.call.options.transform())
             place = Shard(shard.start + start, stop - start, shard.vocab)
             results.append(reduce(Slice(start, stop, place, projection, logits)))
         return [list(values) for values in zip(*results, strict=True)]
 
     def merged(self, parts: list[Tensor], extras: Extras) -> Statistics:
         """The whole vocabulary's statistics, from those of this rank's slices."""
-        local = statistics.merge(paddle, paddle.stack(parts), extras)
-        packed = statistics.pack(paddle, local)
-        return statistics.start_merge(paddle, self.plan.shard, packed, extras).wait()
+        local = merge_statistics(paddle, paddle.stack(parts), extras)
+        packed = pack_statistics(paddle, local)
+        return start_merge(paddle, self.call.shard, packed, extras).wait()
 
 
 class TracedTokens(TracedHead):
     """A head with labels. Per-token tensors are flat."""
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        counting, targets, dtype = plan.options.counting, plan.targets, self.backend.sum_dtype
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        targets, dtype = call.targets, self.backend.sum_dtype
         labels = cast(targets.labels, "int64")
         weight = paddle.ones_like(labels, dtype)
         if targets.token_weight is not None:
             weight = cast(computable(targets.token_weight.detach()), dtype).reshape(
                 shape_of(labels)
             )
-        labels, weight = mask_and_shift(
-            paddle, labels, weight, counting.ignore_index, counting.shift
-        )
+        labels, weight = mask_and_shift(paddle, labels, weight, targets.ignore_index, targets.shift)
         labels, self.weight = (self.with_spare_token(x.reshape([-1])) for x in (labels, weight))
         self.counts = is_nonzero(self.weight)
         labels = paddle.where(self.counts, labels, paddle.zeros_like(labels))
         # A graph cannot raise ValueError. A bad label or shape makes the results NaN instead.
-        valid = (labels >= 0) & (labels < plan.shard.vocab)
+        valid = (labels >= 0) & (labels < call.shard.vocab)
         leading = shape_of(self.whole_hidden)[:-1]
         for given in (targets.labels, targets.token_weight) if len(leading) > 1 else ():
             for size, other in zip(leading, () if given is None else shape_of(given), strict=False):
@@ -155,7 +160,7 @@ class TracedTokens(TracedHead):
         self.labels = paddle.where(valid, labels, paddle.zeros_like(labels))
         self.class_weight = None
         if targets.class_weight is not None:
-            whole, shard = cast(targets.class_weight.detach(), dtype), plan.shard
+            whole, shard = cast(targets.class_weight.detach(), dtype), call.shard
             own = narrow(whole, 0, shard.start, shard.start + shard.width)
             self.class_weight = ClassWeight(
                 own, paddle.gather(whole, self.labels), accurate_sum(whole, 0)
@@ -167,7 +172,7 @@ class TracedTokens(TracedHead):
         hidden = paddle.where(
             self.counts.unsqueeze(1).expand_as(hidden), hidden, paddle.zeros_like(hidden)
         )
-        inputs = [hidden, self.head.weight, self.head.bias]
+        inputs = [hidden, *self.parameters]
         wanted = [needs_gradient(x) for x in inputs]
         targets = [self.labels, *(vars(self.class_weight).values() if self.class_weight else ())]
 
@@ -190,7 +195,7 @@ class TracedTokens(TracedHead):
         def measure(part: Slice) -> list[Tensor]:
             labels, class_weight = objective.labels, part.of(objective.column_weight)
             return [
-                statistics.measure(
+                local_statistics(
                     self.backend, part.shard, part.logits, labels, class_weight, objective.extras
                 )
             ]
@@ -207,7 +212,7 @@ class TracedTokens(TracedHead):
         weight: Tensor,
         bias: Tensor | None,
     ) -> Gradients:
-        backend, axis, columns = self.backend, self.axis, self.head.columns
+        backend, axis, columns = self.backend, self.axis, self.weight_shape[self.axis]
         sums: list[Tensor] = []  # of the hidden gradient, slice by slice
 
         def differentiate(part: Slice) -> list[Tensor]:
@@ -228,7 +233,7 @@ class TracedTokens(TracedHead):
 
         found = iter(self.over_slices(x, weight, bias, differentiate))
         return [
-            castable(next(found)[-1], dtype_name(self.head.hidden)) if wanted[0] else None,
+            castable(next(found)[-1], dtype_name(self.hidden)) if wanted[0] else None,
             pad(join(next(found), axis), axis, columns) if wanted[1] else None,
             pad(join(next(found), 0), 0, columns) if wanted[2] else None,
         ]
@@ -240,16 +245,16 @@ class TracedTokens(TracedHead):
         return self.counted(row) * self.weight
 
     def like_labels(self, row: Tensor) -> Tensor:
-        return row[:-1].reshape(shape_of(self.plan.targets.labels))
+        return row[:-1].reshape(shape_of(self.call.targets.labels))
 
     def ids(self, row: Tensor) -> Tensor:
         """Predicted ids in the labels' shape, with `ignore_index` where a token does not count."""
         ids = row.detach().astype("int64")
-        ignored = paddle.full_like(ids, self.plan.options.counting.ignore_index)
+        ignored = paddle.full_like(ids, self.call.options.ignore_index)
         return self.like_labels(paddle.where(self.counts, ids, ignored))
 
     def loss(self, row: Tensor) -> Tensor:
-        reduction, weight = self.plan.options.counting.reduction, self.weight
+        reduction, weight = self.call.options.reduction, self.weight
         if reduction == "none":
             return self.like_labels(self.weighted(row))
         if reduction == "mean":

@@ -131,7 +131,7 @@ class GradientShapes(NamedTuple):
 class HeadGradients(NamedTuple):
     """They are 0 for padding and for tokens that do not count. Hidden's is this rank's share.
 
-    An entry may be an `Unscaled` (see `head/handover.py`).
+    An entry may be an `Unscaled` (see `head/autograd.py`).
     """
 
     hidden: Array | None

@@ -11,8 +11,8 @@ from paddle_tp._paddle.modes import entry_point
 from paddle_tp._paddle.tensors import FLOATS, check_tensor, narrow
 from paddle_tp.comm import collectives, transport
 from paddle_tp.comm.grid import Layout, check_layout
-from paddle_tp.head.api.decoding import linear_sample, linear_top_k
-from paddle_tp.head.api.log_probs import LogProbs
+from paddle_tp.head.api import LogProbs
+from paddle_tp.head.decoding import linear_sample, linear_top_k
 from paddle_tp.nn.linear import DenseTwinIsLinear
 from paddle_tp.nn.norm import DenseTwinIsLayerNorm, DenseTwinIsRMSNorm, last_axis
 from paddle_tp.nn.sharded import ShardedLayer

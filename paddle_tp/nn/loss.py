@@ -5,7 +5,7 @@ from paddle import Tensor
 from paddle_tp._checks import integer
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import entry_point, is_tensor
-from paddle_tp.head.api.cross_entropy import vocab_parallel_cross_entropy
+from paddle_tp.head.api import vocab_parallel_cross_entropy
 from paddle_tp.nn.sharded import ShardedLayer, layer_group
 
 

@@ -12,9 +12,8 @@ from paddle_tp._paddle.modes import entry_point
 from paddle_tp._paddle.tensors import FLOATS, check_tensor, narrow
 from paddle_tp.comm import collectives
 from paddle_tp.comm.placement import Placement
-from paddle_tp.head.api.cross_entropy import linear_cross_entropy
-from paddle_tp.head.api.decoding import linear_sample, linear_top_k
-from paddle_tp.head.api.log_probs import LogProbs, linear_log_probs
+from paddle_tp.head.api import LogProbs, linear_cross_entropy, linear_log_probs
+from paddle_tp.head.decoding import linear_sample, linear_top_k
 from paddle_tp.nn.linear import DenseTwinIsLinear, gather_features
 from paddle_tp.nn.sharded import Self, ShardedLayer, check_twin, layer_group
 from paddle_tp.ops.embedding import check_ids, partial_embedding

@@ -21,9 +21,9 @@ from paddle_tp._paddle.tensors import check_tensor, to_host
 from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.groups import check_group, tensor_parallel_group, world_group
 from paddle_tp.comm.unchecked import is_unchecked
-from paddle_tp.head.api.counting import count_tokens
-from paddle_tp.head.inputs.options import CrossEntropyOptions
-from paddle_tp.head.inputs.relayed import RelayedLoss
+from paddle_tp.head.api import count_tokens, linear_cross_entropy
+from paddle_tp.head.prepare import Options
+from paddle_tp.head.targets import Targets
 from paddle_tp.kernels.select import select_backend
 from paddle_tp.nn.vocabulary import Head
 from paddle_tp.ops.embedding import check_ids
@@ -62,9 +62,9 @@ class Runner:
         by = "to a Runner, where the Runner and the head settle it"
         # The head runs in mid-schedule, where an error would leave the other stages waiting.
         with Agreement(world_group(), "Runner") as agreement:
-            self._loss = RelayedLoss.of(CrossEntropyOptions, loss_options, _SETTLED, by)
+            self._options = Options.relayed(linear_cross_entropy, loss_options, _SETTLED, by)
             self._count = integer("micro_batches", micro_batches, minimum=1)
-            agreement.same(micro_batches=self._count, **self._loss.options.shared())
+            agreement.same(micro_batches=self._count, **self._options.shared())
             if model.head is not None and (backend := loss_options.get("backend")):
                 weight = model.head.weight
                 select_backend(backend, dtype_name(weight), device_type(weight))
@@ -148,7 +148,7 @@ class Runner:
 
         def objective(head: Head, hidden: Tensor, _: Any, labels: Tensor, mask: Any) -> Tensor:
             scored = head.log_probs(hidden, labels, token_weight=mask, **options)
-            tokens = self._loss.targets(labels, mask).read(self._loss.options.counting)
+            tokens = self._targets(labels, mask).read()
             right = to_host(scored.prediction, "int64").reshape(-1)[tokens.rows] == tokens.labels
             sample = tokens.rows // max(math.prod(labels.shape[1:]), 1)
             samples = len(np.unique(sample))
@@ -208,6 +208,9 @@ class Runner:
                 parameters = self._model.parameters()
                 hybrid_parallel_util.fused_allreduce_gradients_with_group(parameters, group)
 
+    def _targets(self, labels: Tensor, mask: Tensor | None) -> Targets:
+        return self._options.targets(self._loss_options | {"labels": labels, "token_weight": mask})
+
     def _micro_batches(
         self, call: str, ids: Tensor, labels: Tensor, mask: Tensor | None
     ) -> list[Any]:
@@ -215,7 +218,7 @@ class Runner:
         model = self._model
         with Agreement(world_group(), f"Runner.{call}", skippable=True):
             check_tensor("ids", ids, ("int64", "int32"))
-            targets = self._loss.targets(labels, mask)
+            targets = self._targets(labels, mask)
             if labels.ndim < 2 or not labels.size or ids.size != labels.size:
                 raise ValueError(
                     f"labels must be [samples, ...], not empty, with one entry for each id; got "
@@ -230,8 +233,8 @@ class Runner:
             if is_first_stage() and not is_unchecked():
                 check_ids(ids, model.named_parts()["embedding."].num_embeddings, None)
             if is_last_stage() and not is_unchecked():
-                tokens = targets.read(self._loss.options.counting)
-                self._loss.check_vocabulary(targets, tokens, getattr(model.head, "vocab_size", 0))
+                vocab = self._options.true_vocabulary(getattr(model.head, "vocab_size", 0))
+                targets.check_vocabulary(targets.read(), vocab)
         parts = [
             [None] * self._count if x is None else x.detach().split(self._count)
             for x in (ids, labels, mask)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from heads import TOLERANCE, assert_close, cross_entropy, finished, random_head, run
 
-from paddle_tp.head.core.objectives import CrossEntropy, Distillation, LogProbabilities
-from paddle_tp.head.core.sources import PairSource
+from paddle_tp.head.loop import PairSource
+from paddle_tp.head.objectives import CrossEntropy, Distillation, LogProbabilities
 from paddle_tp.kernels.cuda.backend import CudaBackend
 from paddle_tp.kernels.interface import Coefficients, Divergence, Extras, Logits, Transform
 from support import reference

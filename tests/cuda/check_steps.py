@@ -8,7 +8,7 @@ import pytest
 import torch
 from heads import TOLERANCE, assert_close, cross_entropy, random_head, run
 
-from paddle_tp.head.core.objectives import CrossEntropy
+from paddle_tp.head.objectives import CrossEntropy
 from paddle_tp.kernels.cuda import launch
 from paddle_tp.kernels.cuda.backend import CudaBackend
 

@@ -21,8 +21,8 @@ import triton
 from absent import Absent
 from triton.backends.nvidia.driver import include_dirs
 
-from paddle_tp.head.core import objectives, picked, sources
-from paddle_tp.head.core.loop import ChunkLoop, Shard, no_exchange
+from paddle_tp.head import objectives, picks
+from paddle_tp.head.loop import ChunkLoop, LinearSource, PairSource, Shard, no_exchange
 from paddle_tp.kernels.cuda import launch
 from paddle_tp.kernels.cuda.backend import CudaBackend
 from paddle_tp.kernels.cuda.device import Pointer, Stream
@@ -124,7 +124,7 @@ def step(device, dtype, loss, width, columns, options, tokens=32, chunk=16, hidd
         bias = device.zeros((columns,)) if options else None
         inputs = device.empty((tokens, hidden), dtype), device.empty((columns, hidden), dtype), bias
         transform = Transform(30.0, 0.5) if options else Transform()
-        return sources.LinearSource(backend, inputs, [True] * 3, True, width, transform, tokens)
+        return LinearSource(backend, inputs, [True] * 3, True, width, transform, tokens)
 
     source = head(dtype)
     if loss in ("whole", "sharded"):
@@ -132,13 +132,13 @@ def step(device, dtype, loss, width, columns, options, tokens=32, chunk=16, hidd
         objective = objectives.CrossEntropy(backend, shard, labels, weights, *[options / 8] * 2)
     elif loss == "picks":
         ids = np.zeros((tokens, 2), np.int64)
-        objective = picked.PickedLogProbabilities(
-            picked.PickedIds(backend, shard, ids, ones[:2]),
+        objective = picks.PickedLogProbabilities(
+            picks.PickedIds(backend, shard, ids, ones[:2]),
             objectives.LogProbabilities(backend, shard, labels, entropy=True),
         )
         ones = np.ones((5, tokens), np.float32)
     else:
-        source = sources.PairSource(source, head("bfloat16"))
+        source = PairSource(source, head("bfloat16"))
         objective = objectives.Distillation(backend, shard, labels, Divergence(loss))
     ChunkLoop(backend, np.arange(tokens), chunk).evaluate_with_gradients(source, objective, ones)
     weight, scale = source.gradients[1], ones[0, :1]

@@ -6,9 +6,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from paddle_tp.head.core.loop import ChunkLoop, Shard, no_exchange
-from paddle_tp.head.core.objectives import ClassWeight, CrossEntropy
-from paddle_tp.head.core.sources import LinearSource
+from paddle_tp.head.loop import ChunkLoop, LinearSource, Shard, no_exchange
+from paddle_tp.head.objectives import ClassWeight, CrossEntropy
 from paddle_tp.kernels.cuda.backend import CudaBackend
 from paddle_tp.kernels.interface import Transform
 from support import reference

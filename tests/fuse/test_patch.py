@@ -16,7 +16,7 @@ from scipy.special import log_softmax
 
 import paddle_tp as tp
 from paddle_tp.fuse.patching import fuse_by_default
-from paddle_tp.head.core.loop import ChunkLoop
+from paddle_tp.head.loop import ChunkLoop
 from support.plain_model import Plain, masked_mean, through, token_losses
 from support.steps import (
     HIDDEN,

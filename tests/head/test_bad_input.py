@@ -166,7 +166,7 @@ def test_a_whole_vocabulary_on_every_rank_is_not_taken_for_shards(group):
         (r"beta must be in \(0, 1\)", {"beta": 1.0}),
         ("teacher_softcap must be in", {"teacher_softcap": -1.0}),
         ("must hold the same tokens", {"teacher_hidden": paddle.ones([5, 8])}),
-        ("Shard them alike", {"teacher_weight": paddle.ones([8, 40])}),
+        ("must have one vocabulary: give vocab_size", {"teacher_weight": paddle.ones([8, 40])}),
         ("teacher_bias has 2 entries", {"teacher_bias": paddle.ones([2])}),
     ],
 )

@@ -8,8 +8,8 @@ import pytest
 
 import paddle_tp as tp
 from paddle_tp.comm import traffic
-from paddle_tp.head import eager
-from paddle_tp.head.core.sources import LinearSource
+from paddle_tp.head import autograd
+from paddle_tp.head.loop import LinearSource
 from support import properties, reference
 from support.cases import assert_close, check_cross_entropy, numbers, random_head, run, tensor
 from support.properties import check_top_k_distillation, seeds
@@ -219,7 +219,7 @@ def test_a_per_token_loss_that_is_averaged_makes_its_logits_once(
     calls, logits = [], LinearSource.logits
     monkeypatch.setattr(LinearSource, "logits", lambda *a: calls.append(1) or logits(*a))
     case = random_head(backend=backend, reduction="none")
-    with eager.expecting_equal_gradients() as expectation:
+    with autograd.expecting_equal_gradients() as expectation:
         loss, tensors = run(case, group)
     dense, upstream = case.dense(), np.where(case.labels == -100, 7, 0.25)
     upstream[np.flatnonzero(case.labels != -100)[-1]] += 0 if equal else 1e-3

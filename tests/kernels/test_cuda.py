@@ -16,7 +16,7 @@ import pytest
 import paddle_tp as tp
 from paddle_tp._pending import Pending
 from paddle_tp.comm import transport
-from paddle_tp.head.core.loop import ChunkLoop
+from paddle_tp.head.loop import ChunkLoop
 from paddle_tp.kernels import select
 from paddle_tp.kernels.cuda import availability
 from support import cases, properties, reference

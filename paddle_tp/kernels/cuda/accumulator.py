@@ -11,7 +11,7 @@ from paddle_tp.kernels.interface import Array, GradientShapes, HeadGradients
 
 
 class CudaGradient:
-    """A matrix that awaits its scale and its dtype: see `Unscaled` in `head/handover.py`."""
+    """A matrix that awaits its scale and its dtype: see `Unscaled` in `head/autograd.py`."""
 
     def __init__(self, device: Device, total: Scaled | None) -> None:
         self.device, self.total = device, total

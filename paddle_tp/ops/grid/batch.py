@@ -4,7 +4,7 @@ A line is the ranks that share the vocabulary. Each runs the 1D head on its own 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -16,10 +16,9 @@ from paddle_tp.comm import collectives
 from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.placement import Placement
 from paddle_tp.comm.unchecked import is_unchecked
-from paddle_tp.head.api.metrics import Metrics
-from paddle_tp.head.inputs.options import LogProbOptions, OptionGroup
-from paddle_tp.head.inputs.relayed import RelayedLoss
-from paddle_tp.head.inputs.tokens import mask_and_shift, mean_factors
+from paddle_tp.head.api import Metrics
+from paddle_tp.head.prepare import Options
+from paddle_tp.head.targets import mask_and_shift, mean_factors
 from paddle_tp.kernels.portable import accurate_sum
 from paddle_tp.ops.grid.blocks import Blocks
 
@@ -33,26 +32,24 @@ class GridRequest:
     """
 
     def __init__(
-        self, blocks: Blocks, labels: Tensor, own: type[OptionGroup], keywords: dict[str, Any]
+        self, blocks: Blocks, labels: Tensor, function: Callable[..., Any], keywords: dict[str, Any]
     ) -> None:
         self.keywords, self.shape = dict(keywords), list(getattr(labels, "shape", ()))
-        ids = self.keywords.pop("ids", None) if own is LogProbOptions else None
         by = "on a grid, where the layout settles it"
-        self.loss = RelayedLoss.of(own, self.keywords, _SETTLED, by)
-        self.targets = replace(self.loss.targets(labels), ids=ids)
-        self.targets.check()
-        self.tokens = None if is_unchecked() else self.targets.read(self.loss.options.counting)
+        self.options = Options.relayed(function, keywords, _SETTLED, by)
+        self.targets = self.options.targets(keywords | {"labels": labels})
+        self.tokens = None if is_unchecked() else self.targets.read()
         if self.tokens is not None:
-            blocks.agreement.same(**self.loss.options.shared(), **self.tokens.facts())
+            blocks.agreement.same(**self.options.shared(), **self.tokens.facts())
 
     def batch(
         self, layout: Layout, name: str, leading: list[int], vocab: int, dtype: str
     ) -> "GridBatch":
         """`leading` is the dense shape of the tokens of `name`. `dtype` is that of the loss."""
-        self.targets.check_against(name, [*leading, -1], self.loss.options)
+        self.targets.check_against(name, [*leading, -1], sliced=False)
         if self.tokens is not None:
-            self.loss.check_vocabulary(self.targets, self.tokens, vocab)
-            self.tokens.factors(self.loss.options.counting.reduction)  # raises if weights cancel
+            self.targets.check_vocabulary(self.tokens, self.options.true_vocabulary(vocab))
+            self.tokens.factors(self.options.reduction)  # raises if weights cancel
         placement = layout.grid.placement(leading, layout.splits(len(leading) + 1)[:-1])
         keywords = self.keywords | {"shift": False, "group": layout.grid[layout.features]}
         with without_amp():
@@ -63,16 +60,16 @@ class GridRequest:
 
     def _settled_targets(self, dtype: str) -> dict[str, Tensor]:
         """Shifting and the mean's divisor need all tokens, so both are applied here."""
-        targets, counting = self.targets, self.loss.options.counting
+        targets, options = self.targets, self.options
         labels, ids, weight = cast(targets.labels, "int64"), targets.ids, targets.token_weight
         weight = paddle.ones(self.shape, dtype) if weight is None else cast(weight.detach(), dtype)
         if 0 not in self.shape:
             labels, weight = mask_and_shift(
-                paddle, labels, weight, counting.ignore_index, counting.shift
+                paddle, labels, weight, options.ignore_index, options.shift
             )
-            if ids is not None and counting.shift:
+            if ids is not None and options.shift:
                 ids = paddle.roll(cast(ids, "int64"), -1, -2)
-            if counting.reduction == "mean":
+            if options.reduction == "mean":
                 shares = weight.reshape([-1])
                 if (by_class := targets.class_weight) is not None:
                     classes = labels.reshape([-1]).clip(0, by_class.shape[0] - 1)

@@ -5,6 +5,7 @@ that last axis runs the 1D loss on its own tokens, and the lines' results are th
 Labels and token weights are whole, and every rank gets the whole result.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from paddle import Tensor
@@ -14,9 +15,7 @@ from paddle_tp._paddle.tensors import sum_dtype
 from paddle_tp.comm import collectives
 from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.placement import placement_of
-from paddle_tp.head.api import cross_entropy as head
-from paddle_tp.head.api import log_probs
-from paddle_tp.head.inputs.options import CrossEntropyOptions, LogProbOptions, OptionGroup
+from paddle_tp.head import api as head
 from paddle_tp.ops.grid.batch import GridBatch, GridRequest
 from paddle_tp.ops.grid.blocks import on_grid
 
@@ -26,7 +25,9 @@ def cross_entropy(logits: Tensor, labels: Tensor, layout: Layout, **options: Any
     """`vocab_parallel_cross_entropy`, with its options, for logits that lie in `layout`."""
     with on_grid(layout, "cross_entropy") as blocks:
         blocks.activation("logits", logits)
-        request = GridRequest(blocks, labels, CrossEntropyOptions, {"reduction": "mean"} | options)
+        request = GridRequest(
+            blocks, labels, head.vocab_parallel_cross_entropy, {"reduction": "mean"} | options
+        )
     *tokens, vocab = blocks.dense_shape("logits")
     batch = request.batch(layout, "logits", tokens, vocab, sum_dtype(dtype_name(logits)))
     return batch.loss(lambda **keywords: head.vocab_parallel_cross_entropy(logits, **keywords))
@@ -46,8 +47,9 @@ def linear_cross_entropy(
     With `transpose_y` the weight is [V, H], with its splits reversed. Each rank gathers the
     whole hidden size for its tokens and its vocabulary, and holds one chunk of their logits.
     """
+    options = {"reduction": "mean"} | options
     inputs, batch = _open_head(
-        hidden, weight, labels, bias, layout, CrossEntropyOptions, {"reduction": "mean"} | options
+        hidden, weight, labels, bias, layout, head.linear_cross_entropy, options
     )
     return batch.loss(lambda **keywords: head.linear_cross_entropy(**inputs, **keywords))
 
@@ -60,11 +62,11 @@ def linear_log_probs(
     bias: Tensor | None,
     layout: Layout,
     **options: Any,
-) -> log_probs.LogProbs:
+) -> head.LogProbs:
     """`paddle_tp.linear_log_probs` for the arguments of `grid.linear_cross_entropy`."""
-    inputs, batch = _open_head(hidden, weight, labels, bias, layout, LogProbOptions, options)
-    own = log_probs.linear_log_probs(**inputs, **batch.keywords)
-    return log_probs.LogProbs(*(x if x is None else batch.join(x) for x in vars(own).values()))
+    inputs, batch = _open_head(hidden, weight, labels, bias, layout, head.linear_log_probs, options)
+    own = head.linear_log_probs(**inputs, **batch.keywords)
+    return head.LogProbs(*(x if x is None else batch.join(x) for x in vars(own).values()))
 
 
 def _open_head(
@@ -73,13 +75,12 @@ def _open_head(
     labels: Tensor,
     bias: Tensor | None,
     layout: Layout,
-    own: type[OptionGroup],
+    function: Callable[..., Any],
     options: dict[str, Any],
 ) -> tuple[dict[str, Any], GridBatch]:
-    call = "linear_log_probs" if own is LogProbOptions else "linear_cross_entropy"
-    with on_grid(layout, call, skippable=placement_of(weight) is not None) as blocks:
-        request = GridRequest(blocks, labels, own, options)
-        order = -1 if request.loss.options.scoring.transpose_y else 1
+    with on_grid(layout, function.__name__, skippable=placement_of(weight) is not None) as blocks:
+        request = GridRequest(blocks, labels, function, options)
+        order = -1 if request.options.transpose_y else 1
         blocks.activation("hidden", hidden)
         blocks.parameter("weight", weight, layout.weight_splits[::order])
         blocks.parameter("bias", bias, [[layout.output.features]])

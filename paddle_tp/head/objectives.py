@@ -1,9 +1,11 @@
 """The losses, as per-token arithmetic on row statistics. Imports no framework.
 
+Each part of the vocabulary gives its own statistics, and they merge as in an online softmax.
 With m the largest score and S = sum(exp(s - m)), log p = (s - m) - log S. The two are kept apart:
 their float32 sum would lose five digits of p when scores are near 200.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,8 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from paddle_tp._pending import Pending
-from paddle_tp.head.core import statistics
-from paddle_tp.head.core.loop import Shard, no_exchange
+from paddle_tp.head.loop import Shard, no_exchange
 from paddle_tp.kernels.interface import (
     Array,
     Backend,
@@ -36,6 +37,67 @@ def named(kind: type[Rows], results: Array) -> Rows:
     """The first rows of an objective's results, by name."""
     rows: Any = kind
     return rows(*(results[i] for i in range(len(rows._fields))))
+
+
+def local_statistics(
+    backend: Backend,
+    shard: Shard,
+    logits: Logits | None,
+    labels: Array,
+    class_weight: Array | None,
+    extras: Extras,
+) -> Array:
+    """One part's statistics, packed as [fields, C]. `labels` and the argmax are global ids."""
+    if logits is None:
+        zeros = backend.zeros((labels.shape[0],))
+        others = 2 + extras.total + extras.moment + extras.argmax
+        return backend.xp.stack([zeros - math.inf] + [zeros] * others)
+    part = backend.statistics(logits, labels - shard.start, class_weight, extras)
+    if part.argmax is not None:
+        part = part._replace(argmax=part.argmax + shard.start)
+    return pack_statistics(backend.xp, part)
+
+
+def pack_statistics(xp: Any, statistics: Statistics) -> Array:
+    """[fields, C], followed by the K rows of the picks' scores."""
+    *fields, picked = statistics
+    rows = xp.stack([field for field in fields if field is not None])
+    return rows if picked is None else xp.vstack([rows, picked.T])
+
+
+def merge_statistics(xp: Any, parts: Array, extras: Extras) -> Statistics:
+    """The statistics of the parts' union, from [parts, fields, C]. `picked` comes as [K, C].
+
+    Every rank runs this on the same numbers, and so gets the same bits.
+    """
+    fields = (parts[:, i] for i in range(parts.shape[1]))
+    top, total_exp, label = next(fields), next(fields), next(fields)
+    total, moment, argmax = (
+        next(fields) if on else None for on in (extras.total, extras.moment, extras.argmax)
+    )
+    count = 3 + extras.total + extras.moment + extras.argmax
+    picked = xp.sum(parts[:, count:], 0) if parts.shape[1] > count else None
+    if parts.shape[0] == 1:
+        single = (top, total_exp, label, total, moment, argmax)
+        return Statistics(*(None if x is None else x[0] for x in single))._replace(picked=picked)
+    overall = xp.amax(top, 0)
+    empty = top == -math.inf
+    drop = xp.where(empty, xp.zeros_like(top), top - overall)
+    factor = xp.exp(drop)
+    if moment is not None:
+        moment = xp.sum((moment + total_exp * drop) * factor, 0)
+    if argmax is not None:
+        argmax = xp.amin(xp.where(top < overall, argmax + math.inf, argmax), 0)
+    total = None if total is None else xp.sum(total, 0)
+    return Statistics(
+        overall, xp.sum(total_exp * factor, 0), xp.sum(label, 0), total, moment, argmax, picked
+    )
+
+
+def start_merge(xp: Any, shard: Shard, packed: Array, extras: Extras) -> Pending[Statistics]:
+    """One exchange of O(C) numbers a rank."""
+    pending = shard.exchange(packed)
+    return Pending(lambda: merge_statistics(xp, pending.wait(), extras))
 
 
 @dataclass(frozen=True)
@@ -80,10 +142,10 @@ class LabelObjective(ABC):
         return self.class_weight.of_shard if self.class_weight else None
 
     def score(self, logits: Logits | None, span: slice) -> Pending[Array]:
-        packed = statistics.measure(
+        packed = local_statistics(
             self.backend, self.shard, logits, self.labels[span], self.column_weight, self.extras
         )
-        pending = statistics.start_merge(self.backend.xp, self.shard, packed, self.extras)
+        pending = start_merge(self.backend.xp, self.shard, packed, self.extras)
         return pending.then(lambda row: self.backend.xp.stack(list(self.results(row, span))))
 
     def gradient(self, logits: Logits, span: slice, results: Array, upstream: Array) -> Array:
@@ -253,12 +315,12 @@ class Distillation:
     def score(self, logits: tuple[Logits, Logits] | None, span: slice) -> Pending[Array]:
         backend, xp, extras = self.backend, self.backend.xp, Extras()
         parts = [
-            statistics.measure(backend, self.shard, head, self.labels[span], None, extras)
+            local_statistics(backend, self.shard, head, self.labels[span], None, extras)
             for head in logits or (None, None)
         ]
 
         def finish(gathered: Array) -> Array:
-            p, q = (statistics.merge(xp, gathered[:, head], extras) for head in range(2))
+            p, q = (merge_statistics(xp, gathered[:, head], extras) for head in range(2))
             zeros = xp.zeros_like(p.max)
             row = DistillationRows(zeros, zeros, p.max, xp.log(p.sum), q.max, xp.log(q.sum))
             terms = zeros, zeros

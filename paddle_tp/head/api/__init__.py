@@ -1,1 +1,0 @@
-"""The head's public functions."""

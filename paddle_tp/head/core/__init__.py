@@ -1,1 +1,0 @@
-"""The chunk loop, its sources of logits and its objectives. Nothing here imports a framework."""

@@ -1,1 +1,0 @@
-"""What a call settles before its first chunk: checks, the shard, and the tokens that count."""
