@@ -1,15 +1,26 @@
 """What a user can observe of a split: its warning, its report, its share and its collectives."""
 
+import copy
 import warnings
 from pathlib import Path
 
+import numpy as np
 import paddle
 from paddle import nn
 
 import paddle_tp as tp
 from paddle_tp.comm import traffic
+from support.plain_models import batch
+from support.steps import assert_same
+from support.unusual import initialised
 
 LIBRARIES = {"paddle", "paddlenlp", "paddleformers"}
+USUAL_PLAN = {
+    "embed_tokens": tp.plan.Vocabulary(),
+    "lm_head": tp.plan.Vocabulary(),
+    "self_attn": tp.plan.Attention(),
+    "mlp": tp.plan.MLP(),
+}
 
 
 def on_each_rank(x):
@@ -82,3 +93,50 @@ def assert_megatrons_collectives(forward, layers, sequence):
         assert len(kinds) <= 2 * layers + 2, forward
     else:
         assert kinds == ["all_reduce"] * layers, forward
+
+
+def with_twin(model):
+    """The model, with its first weights, and a float64 copy of it."""
+    twin = copy.deepcopy(initialised(model))
+    twin.to(dtype="float64")
+    return model, twin
+
+
+def refusal(model, plan=None, **options):
+    """Split the model and return "", or return why all ranks refuse to."""
+    try:
+        parallelized(model, plan, **options)
+        message = ""
+    except ValueError as error:
+        message = str(error)
+    assert len(set(on_each_rank(int(bool(message))))) == 1, f"Only some ranks refuse: {message}"
+    return message
+
+
+def plain_sgd(parameters):
+    return paddle.optimizer.SGD(0.1, parameters=parameters)
+
+
+def assert_trains_to_the_twins_weights(model, twin, optimizer_of=plain_sgd, lengths=(7, 4)):
+    """The losses, the change of each weight and buffer, and then the logits in evaluation."""
+    start = {name: value.numpy() for name, value in twin.state_dict().items()}
+    losses, logits = [], []
+    for each in (model, twin):
+        optimizer = optimizer_of(each.parameters())
+        for step, time in enumerate(lengths):
+            loss = each(batch(time, step), batch(time, step))
+            loss.backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            losses.append(float(loss))
+        each.eval()
+        with paddle.no_grad():
+            logits.append(each(batch(5)).numpy())
+        each.train()
+    np.testing.assert_allclose(losses[: len(lengths)], losses[len(lengths) :], 1e-4)
+    changes = [
+        {name: value.numpy() - start[name] for name, value in state.items()}
+        for state in (tp.nn.dense_state_dict(model), twin.state_dict())
+    ]
+    assert_same(*changes, 2e-3)
+    np.testing.assert_allclose(*logits, 1e-3, 1e-3)
