@@ -53,6 +53,7 @@ nav:
       - checkpoints.md
   - Inside:
       - architecture.md
+      - overrides.md
       - cpu.md
       - cuda.md
       - benchmarks.md

@@ -1,7 +1,9 @@
 """Says what to install when Paddle is missing or too old."""
 
+import re
+
 _ADVICE = (
-    "For CPUs run `pip install 'paddlepaddle>=3.0'`. For GPUs and XPUs follow "
+    "For CPUs run `pip install 'paddlepaddle>=3.3'`. For GPUs and XPUs follow "
     "https://www.paddlepaddle.org.cn/en/install/quick, since those wheels are not on PyPI."
 )
 
@@ -17,11 +19,12 @@ def require_paddle() -> None:
         if error.name != "paddle":
             raise
         raise PaddleMissingError(
-            f"paddle_tp needs PaddlePaddle 3.0 or later, and none is installed. {_ADVICE}"
+            f"paddle_tp needs PaddlePaddle 3.3 or later, and none is installed. {_ADVICE}"
         ) from None
     # Builds from source call themselves 0.0.0, and pass.
     version = getattr(paddle, "__version__", "of an unknown version")
-    if not version[0].isdigit() or version.startswith(("1.", "2.")):
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if release != (0, 0) and release < (3, 3):
         raise PaddleMissingError(
-            f"paddle_tp needs PaddlePaddle 3.0 or later, and found paddle {version}. {_ADVICE}"
+            f"paddle_tp needs PaddlePaddle 3.3 or later, and found paddle {version}. {_ADVICE}"
         )

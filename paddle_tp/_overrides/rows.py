@@ -38,6 +38,7 @@ class Row:
         trigger: what applies the row.
         reason: why the library cannot be left as it is.
         undo: what takes the change back.
+        changes: what changes, for the manual, where the targets do not say it.
     """
 
     feature: str
@@ -45,6 +46,7 @@ class Row:
     trigger: str
     reason: str
     undo: str = "It lasts for the process."
+    changes: str = ""
 
     def sites(self, module: str | None = None) -> list[tuple[Any, str]]:
         """The owner and attribute name of each target, or of those in one module."""

@@ -101,14 +101,16 @@ STAGE_1 = Row(
 TIMEOUT = Row(
     "the `timeout` of `init`",
     (),
+    changes="`ParallelEnv._pg_timeout`",
     trigger="`init(timeout=...)`.",
     reason="Paddle reads the timeout of new groups from its record of the environment.",
 )
 MKL = Row(
     "full speed on AMD processors",
     (),
+    changes="the variable `MKL_DEBUG_CPU_TYPE`",
     trigger="`init` or the `paddle-tp` command, on an AMD processor with AVX2.",
-    reason="Paddle's MKL takes a slow path there without `MKL_DEBUG_CPU_TYPE=5`, so that is set.",
+    reason="Paddle's MKL takes a slow path there unless it is 5.",
     undo="Set the variable yourself, and it is left alone.",
 )
 
@@ -128,8 +130,9 @@ DEVICE_ID = Row(
 PLAIN_STORES = Row(
     "a clean exit of CPU ranks",
     (),
+    changes="`FLAGS_tcp_store_using_libuv`",
     trigger=_CPU,
-    reason="Several libuv stores can abort the exit, so `FLAGS_tcp_store_using_libuv` goes off.",
+    reason="A process with several libuv stores can abort as it exits.",
 )
 GLOO_STORES = Row(
     "subgroups of CPU ranks",
@@ -140,6 +143,7 @@ GLOO_STORES = Row(
 GLOO_TIMEOUT = Row(
     "CPU ranks that are over 30 seconds apart",
     (),
+    changes="the group's C++ context",
     trigger="Each gloo group, from `init` on.",
     reason="Paddle binds no way to set gloo's timeout, so its C++ setter is called through ctypes.",
 )
@@ -180,8 +184,9 @@ GLOO_REDUCER = Row(
 GLOO_SENDS = Row(
     "pipelines on CPU ranks",
     (),
+    changes="the stages' process group, and fleet's strategy",
     trigger="`init` on CPU ranks that are not strict.",
-    reason="Gloo's `isend` blocks, so the stages' process group gets a queue of 32 messages each "
+    reason="Gloo's `isend` blocks, so two stages get a queue of 32 messages each "
     "way. Batched sends, partial sends and the broadcast of inputs need a GPU, and are turned off.",
 )
 STRICT_GROUPS = Row(

@@ -43,7 +43,7 @@ def test_a_bad_option_is_named(capsys, line, message):
     ("stand_in", "message"),
     [
         ("None", "none is installed"),
-        ("type(sys)('paddle'); paddle.__version__ = '2.6.2'", "found paddle 2.6.2"),
+        ("type(sys)('paddle'); paddle.__version__ = '3.2.2'", "found paddle 3.2.2"),
     ],
 )
 def test_a_missing_or_old_paddle_gets_advice(stand_in, message):
@@ -57,4 +57,4 @@ def test_a_missing_or_old_paddle_gets_advice(stand_in, message):
             [sys.executable, "-c", setup + use, "check"], capture_output=True, text=True
         )
         assert result.returncode == 1
-        assert message in result.stderr and "pip install 'paddlepaddle>=3.0'" in result.stderr
+        assert message in result.stderr and "pip install 'paddlepaddle>=3.3'" in result.stderr
