@@ -1,11 +1,12 @@
 """The undo log: changes to objects, classes and modules that can be taken back."""
 
 import enum
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import MethodType, ModuleType, WrapperDescriptorType
+from types import BuiltinMethodType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 
@@ -28,14 +29,15 @@ class UndoLog:
         self._copied = copied
         self._actions: list[tuple[Any, ...]] = []  # a function, then its arguments
 
-    def __bool__(self) -> bool:
-        return bool(self._actions)
-
     def __getstate__(self) -> dict[str, Any]:
         actions = [each for each in self._actions if self._copied and not _is_shared(*each)]
         return vars(self) | {"_actions": actions}
 
     def on_undo(self, function: Callable[..., object], *arguments: Any) -> None:
+        owner = getattr(function, "__self__", None)
+        if isinstance(function, BuiltinMethodType) and isinstance(owner, list | dict | set):
+            # A deep copy of such a method would stay bound to the original.
+            function, arguments = getattr(type(owner), function.__name__), (owner, *arguments)
         self._actions.append((function, *arguments))
 
     def set(self, owner: Any, name: str, value: Any) -> None:
@@ -92,6 +94,8 @@ def swapped(owner: Any, **values: Any) -> Iterator[None]:
 
 
 def _is_shared(function: Any, *arguments: Any) -> bool:
+    if isinstance(function, functools.partial):
+        return _is_shared(function.func, *function.args, *arguments)
     if function is _rebind or "<" in getattr(function, "__qualname__", ""):  # <locals>, <lambda>
         return True
     return bool(arguments) and issubclass(type(arguments[0]), type | ModuleType)

@@ -58,12 +58,15 @@ def test_a_copied_log_undoes_the_copy_alone(clone):
     model.log.set(model, "added", [])
     model.log.set(module, "flag", True)
     model.log.on_undo(lambda: calls.append("undone"))
+    model.hooks = ["ours"]
+    model.log.on_undo(model.hooks.remove, "ours")
     model.other.set(model, "kept", True)
     twin = clone(model)
     twin.log.undo()
     twin.other.undo()
     assert (twin.size, hasattr(twin, "added"), twin.kept) == (1000, False, True)
     assert (model.size, module.flag, calls) == (2000, True, [])
+    assert (twin.hooks, model.hooks) == ([], ["ours"])
     model.log.undo()
     assert (model.size, hasattr(module, "flag"), calls) == (1000, False, ["undone"])
 

@@ -127,7 +127,7 @@ class Row:
             action(sys.modules[name])
         sys.meta_path.insert(0, finder)
         if log is not None:
-            log.on_undo(lambda: finder in sys.meta_path and sys.meta_path.remove(finder))
+            log.on_undo(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
 
     @property
     def is_applied(self) -> bool:

@@ -53,7 +53,7 @@ PARTIAL_SENDS = Row(
 )
 STRATEGY = Row(
     "a `Runner`'s own pipeline settings",
-    (f"{_FLEET}:fleet._user_defined_strategy",),
+    (f"{_FLEET}:fleet._user_defined_strategy?",),
     trigger="Building a `Runner`.",
     reason="`fleet.distributed_model` takes no strategy as an argument.",
     undo=_CALL,

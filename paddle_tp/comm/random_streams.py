@@ -13,7 +13,6 @@ import numpy as np
 import paddle
 from paddle.distributed import fleet
 
-from paddle_tp._paddle.checkpoints import generator_numbers, generator_state
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import eager_mode
 from paddle_tp._paddle.tensors import to_host
@@ -114,13 +113,13 @@ def random_states(model: paddle.nn.Layer) -> dict[str, Any]:
     device, streams = _device_number(), {}
     for key, name in _stored_names(model).items():
         with _tracker().rng_state(name):
-            streams[key] = generator_numbers(paddle.get_rng_state()[device])
+            streams[key] = _numbers(paddle.get_rng_state()[device])
     numpy = np.random.get_state(legacy=False)
     return {
         "python": random.getstate(),
         "numpy": numpy | {"state": {k: np.asarray(v).tolist() for k, v in numpy["state"].items()}},
-        "cpu": generator_numbers(paddle.get_rng_state("cpu")[0]),
-        "device": generator_numbers(paddle.get_rng_state()[device]),
+        "cpu": _numbers(paddle.get_rng_state("cpu")[0]),
+        "device": _numbers(paddle.get_rng_state()[device]),
         "streams": streams,
     }
 
@@ -157,7 +156,17 @@ def _device_number() -> int:
     return int(paddle.get_device().partition(":")[2] or 0)
 
 
+def _numbers(state: Any) -> list[Any]:
+    """A generator's seed, offset and engine, without its device's number."""
+    # Paddle gives the engine's text as a list of character codes.
+    return [bytes(x).decode() if isinstance(x, list) else x for x in state.__getstate__()[1:]]
+
+
 def _set_state(numbers: Sequence[Any], device: str | None = None) -> None:
     states, own = paddle.get_rng_state(device), 0 if device == "cpu" else _device_number()
-    states[own] = generator_state(numbers, states[own])
+    kind: Any = type(states[own])
+    number = states[own].__getstate__()[0]
+    fields = [list(x.encode()) if isinstance(x, str) else x for x in numbers]
+    states[own] = kind.__new__(kind)
+    states[own].__setstate__((number, *fields))
     paddle.set_rng_state(states, device)

@@ -85,6 +85,15 @@ def test_data_parallel_averages_grad_and_a_main_grad_that_it_would_miss_is_refus
 
 
 @pytest.mark.on("data2")
+def test_a_data_parallel_that_is_older_than_the_guards_is_found_when_called(monkeypatch):
+    model = Model()
+    model.weight.main_grad = None
+    monkeypatch.setattr(paddle.DataParallel, "__init__", paddle.DataParallel.__init__.__wrapped__)
+    with pytest.raises(ValueError, match="DataParallel would not average it"):
+        paddle.DataParallel(model)(batch())
+
+
+@pytest.mark.on("data2")
 @pytest.mark.parametrize("wrapped", [False, True], ids=["bare", "no_sync"])
 def test_replicas_may_average_a_main_grad_that_was_set_by_hand(wrapped):
     model = Model()
