@@ -14,13 +14,13 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from paddle_tp._paddle.graphs import (
+    create_graph_communicator,
     graph_all_gather,
     graph_all_reduce,
     last_traced_collective,
-    register_nccl_communicator,
 )
 from paddle_tp._paddle.groups import Group, c_concat, core, default_group
-from paddle_tp._paddle.modes import device_type, dtype_name, in_static_graph, is_tensor
+from paddle_tp._paddle.modes import device_type, dtype_name, eager_mode, in_static_graph, is_tensor
 from paddle_tp._paddle.tensors import (
     HALVES,
     after,
@@ -38,6 +38,7 @@ from paddle_tp.comm.groups import is_gloo, span
 
 # Each rank's size along an axis. Where a static graph does not know them, they are a tensor.
 Sizes: TypeAlias = Any
+_REGISTERED = "paddle_tp_has_graph_communicator"  # on a group
 
 
 def start_all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Pending[Tensor]:
@@ -47,7 +48,8 @@ def start_all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Pen
     dtype = dtype_name(x)
     total = contiguous(cast(x, "float32") if dtype in HALVES and is_gloo(group) else x)
     if in_static_graph():
-        total = graph_all_reduce(_in_turn(total), _for_graph(group))
+        register_communicator(group)
+        total = graph_all_reduce(_in_turn(total), group)
         return Pending(lambda: cast(total, dtype))
     if dtype_name(total) == dtype and not overwrite:
         total = total.clone()
@@ -59,8 +61,8 @@ def start_all_reduce(x: Tensor, group: Group, *, overwrite: bool = False) -> Pen
 def start_stack(x: Tensor, group: Group) -> Pending[Tensor]:
     """Every rank's `x`, which must have one shape, along a new first axis."""
     if in_static_graph():
-        stacked = graph_all_gather(_in_turn(x.unsqueeze(0)), _for_graph(group))
-        return ready(stacked)
+        register_communicator(group)
+        return ready(graph_all_gather(_in_turn(x.unsqueeze(0)), group))
     stacked = paddle.empty([group.nranks, *x.shape], x.dtype)
     if 0 in x.shape:
         return ready(stacked)
@@ -185,17 +187,20 @@ def _in_turn(x: Tensor) -> Tensor:
     return after(x, previous)
 
 
-def _for_graph(group: Group) -> Group:
-    """`group`, made ready for a static graph's collectives."""
-    if device_type() == "gpu":
-        register_nccl_communicator(group)
-    elif is_gloo(group):
+def register_communicator(group: Group) -> None:
+    """Let static graphs run collectives over `group`. All of its ranks must call this."""
+    if hasattr(group, _REGISTERED):
+        return
+    if device_type() == "cpu":
         # Paddle would silently run every static collective over the first group that it met.
         first = vars(default_group()).setdefault("paddle_tp_graph_ranks", group.ranks)
         if first != group.ranks:
             raise RuntimeError(
                 "On a CPU, Paddle runs all static graphs of a process over one group. This "
-                f"process has traced collectives over ranks {first}, so it cannot trace any "
-                f"over ranks {group.ranks}. Run this part eagerly."
+                f"process has graphs over ranks {first}, so it cannot have any over ranks "
+                f"{group.ranks}. Run this part eagerly."
             )
-    return group
+    else:
+        with eager_mode():
+            create_graph_communicator(group)
+    setattr(group, _REGISTERED, True)

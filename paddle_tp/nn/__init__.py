@@ -8,6 +8,7 @@ from paddle_tp._requirements import require_paddle
 require_paddle()
 
 from paddle_tp.nn.dropout import Dropout  # noqa: E402
+from paddle_tp.nn.export import load_export  # noqa: E402
 from paddle_tp.nn.grid import (  # noqa: E402
     GridEmbedding,
     GridLayerNorm,
@@ -38,6 +39,7 @@ __all__ = [
     "dense_state_dict",
     "load_checkpoint",
     "load_dense_state_dict",
+    "load_export",
     "save_checkpoint",
     "to_dense",
 ]

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 
 import paddle_tp as tp
 from paddle_tp._tools.launch import launch
+from support import plugin
 from support.cases import assert_close, numbers
 from support.exported import SHAPES, SPECS, assert_same_outputs, batch, build
 
@@ -92,16 +94,28 @@ def test_enable_static_matches_eager(sequence):
 
 @pytest.mark.slow
 def test_exports_run_in_a_fresh_launch_and_without_the_package(tmp_path):
-    """One process's export, and two ranks' exports as shards and as one dense model."""
+    """One process's export, and two ranks' exports as one dense model and as shards.
+
+    The shards, which CPU ranks wrote, also run on the plug-in.
+    """
     model = build(False)
     expected = {shape: model(*map(paddle.to_tensor, batch(shape))) for shape in SHAPES}
     paddle.jit.save(model, str(tmp_path / "alone"), SPECS)
     events, options = [], {"timeout": 300, "path": str(Path(__file__).parents[1])}
     for job in ("support.exported:export_shards", "support.exported:load_shards"):
         launch(job, {"folder": str(tmp_path)}, 2, events.append, **options)
-    assert len(events) == 2 * 2 * len(SHAPES)
+    options["environment"] = plugin.environment(tmp_path)
+    launch("support.exported:load_shards", {"folder": str(tmp_path)}, 2, events.append, **options)
+    assert len(events) == 2 * 2 * 2 * len(SHAPES)
     for event in events:
         assert_same_outputs(event["outputs"], expected[tuple(event["shape"])])
+
+    with (
+        pytest.raises(ValueError, match="this rank is in no such group"),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        tp.nn.load_export(tmp_path / "1d-0")
 
     names = ["alone", "1d-dense", "sequence-dense"]
     np.savez(tmp_path / "inputs.npz", **{str(shape): np.stack(batch(shape)) for shape in SHAPES})

@@ -7,6 +7,7 @@ import paddle
 
 import paddle_tp as tp
 from paddle_tp import nn
+from support import plugin
 
 VOCAB = 601
 SPECS = [paddle.static.InputSpec([None, None], "int64", name) for name in ("ids", "labels")]
@@ -65,7 +66,9 @@ def export_shards(settings, report):
 def load_shards(settings, report):
     rank = tp.init(tensor=2).get_model_parallel_rank()
     for name in ("1d", "sequence"):
-        loaded = paddle.jit.load(str(Path(settings["folder"]) / f"{name}-{rank}"))
+        # CPU ranks need nothing but Paddle's own loader.
+        load = nn.load_export if plugin.on_device() or name == "sequence" else paddle.jit.load
+        loaded = load(str(Path(settings["folder"]) / f"{name}-{rank}"))
         for shape in SHAPES:
             outputs = loaded(*map(paddle.to_tensor, batch(shape)))
             report({"shape": shape, "outputs": [x.tolist() for x in outputs]})

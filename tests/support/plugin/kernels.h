@@ -177,6 +177,7 @@ void add_kernels() {
   ADD_KERNEL("layer_norm_grad", In, Maybe, Maybe, In, In, In, float, int, Out, Out, Out);
   ADD_KERNEL("embedding_grad", In, In, In, int64_t, Out);  // it leaves its result on the host
   ADD_KERNEL("exp", In, Out);  // its exp(-inf) is a denormal, which `run` flushes to 0
+  ADD_KERNEL("assign_raw", Maybe, Out);  // in a static graph it mixes up the two places
 }
 
 }  // namespace mock
