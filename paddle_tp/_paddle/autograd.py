@@ -12,8 +12,12 @@ call becomes a few nodes, which backward meets from left to right:
 whole, so its collectives are the same on every rank.
 """
 
+import gc
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -21,11 +25,32 @@ from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 from paddle.base import core
 
-from paddle_tp._paddle.delivery import DeferredGradient, Destination
+from paddle_tp._overrides.data_parallel import data_parallel_averages
 from paddle_tp._paddle.graphs import trace_custom_gradient
-from paddle_tp._paddle.modes import dtype_name, in_static_graph, without_amp
-from paddle_tp._paddle.tensors import cast, castable
+from paddle_tp._paddle.interrupts import hold_interrupts
+from paddle_tp._paddle.modes import dtype_name, in_static_graph, is_eager_parameter, without_amp
+from paddle_tp._paddle.tensors import HALVES, cast, castable, device_name, to_device
 from paddle_tp._paddle.unchecked import with_current_setting
+
+
+class DeferredGradient(ABC):
+    """A gradient whose last pass over memory waits until its destination is known.
+
+    An eager `backward` may return one in place of a tensor. At most one of the two methods is
+    then called, once, with `auto_cast` off. Neither may communicate, since `paddle.grad` calls
+    neither for an input that it was not asked about.
+    """
+
+    shape: list[int]
+
+    @abstractmethod
+    def to_tensor(self, dtype: str) -> Tensor:
+        """The gradient in `dtype`, contiguous, in memory that the caller may keep and change."""
+
+    @abstractmethod
+    def add_to(self, total: Tensor) -> None:
+        """Add the gradient, in place, to a contiguous float32 tensor of its shape."""
+
 
 Gradients = Sequence[Tensor | DeferredGradient | None]
 
@@ -76,17 +101,26 @@ def refuse_second_backward(output: Tensor) -> Tensor:
 
 
 def _allow_one_pass(output: Tensor, visible: Tensor) -> None:
-    alive, spent = weakref.ref(visible), False
+    next(hook := _watch(weakref.ref(visible)))
+    output._register_grad_hook(hook.send)
 
-    def watch(gradient: Tensor) -> None:
-        nonlocal spent
-        if spent:
-            _refuse()  # Paddle passes this on inside an OSError
-        spent = True
-        if (tensor := alive()) is not None:
-            tensor.backward = _refuse
 
-    output._register_grad_hook(watch)
+def _watch(visible: Callable[[], Tensor | None]) -> Generator[None, Tensor, None]:
+    """A gradient hook, and the first Python that a backward pass runs for an op.
+
+    A Ctrl-C that came during Paddle's own ops is raised on entry. Only a generator can be entered
+    inside a `try`.
+    """
+    try:
+        yield
+        hold_interrupts()
+    except KeyboardInterrupt:
+        hold_interrupts(pressed=True)
+    if (tensor := visible()) is not None:
+        tensor.backward = _refuse
+    del tensor
+    yield
+    _refuse()  # Paddle passes this on inside an OSError
 
 
 def _refuse(*args: Any, **kwargs: Any) -> None:
@@ -109,7 +143,7 @@ class _Backward:
         self.function: Any = function
         self.count = len(inputs)
         self.saves = [flag and x is not None for flag, x in zip(saves, inputs, strict=False)]
-        self.destinations = {i: Destination.of(x) for i, x in enumerate(inputs) if wanted[i]}
+        self.destinations = {i: _Destination.of(x) for i, x in enumerate(inputs) if wanted[i]}
         self.has_main_grad = any(d.owner is not None for d in self.destinations.values())
         # A lone input is asked for whenever the call is, so it needs no node of its own.
         self.direct = len(self.destinations) == 1 and not self.has_main_grad
@@ -183,6 +217,105 @@ class _Input(PyLayer):
     @staticmethod
     def backward(ctx: Any, nothing: None) -> Tensor | None:
         return ctx.call.deliver(ctx.index)
+
+
+@dataclass(frozen=True)
+class _Destination:
+    """What backward must know of an input, without keeping an activation alive."""
+
+    shape: list[int]
+    dtype: str
+    device: str | None  # None if it is empty
+    owner: Tensor | None  # the input itself, if its gradient may go straight into `main_grad`
+
+    @classmethod
+    def of(cls, x: Tensor) -> "_Destination":
+        device = None if 0 in x.shape else device_name(x)
+        return cls(list(x.shape), dtype_name(x), device, x if _takes_main_grad(x) else None)
+
+    def check(self, gradient: Tensor | DeferredGradient | None) -> None:
+        if gradient is None or list(gradient.shape) != self.shape:
+            got = None if gradient is None else gradient.shape
+            raise RuntimeError(f"paddle_tp made a gradient of shape {got} for {self.shape}.")
+
+    def deliver(self, gradient: Tensor | DeferredGradient, accumulating: bool) -> Tensor | None:
+        """What to hand to autograd. `accumulating` is false under `paddle.grad`.
+
+        Autograd would round a float32 gradient to a half-precision parameter's dtype, on its way
+        to fleet's hook that adds it to `main_grad`. So it is added here, and autograd gets None.
+        """
+        deferred, owner = isinstance(gradient, DeferredGradient), self.owner
+        wider = deferred or dtype_name(gradient) != self.dtype
+        with without_amp():
+            # The hooks are counted again, since one may have come after forward.
+            if owner is None or not (wider and accumulating) or _Hooks.of(owner).others(owner):
+                return self._as_tensor(gradient, self.dtype)
+            if (total := owner.main_grad) is None:
+                owner.main_grad = self._as_tensor(gradient, "float32").contiguous()
+            elif deferred and dtype_name(total) == "float32" and total.is_contiguous():
+                gradient.add_to(total)
+            else:
+                total.add_(self._as_tensor(gradient, dtype_name(total)))
+        return None
+
+    def _as_tensor(self, gradient: Tensor | DeferredGradient, dtype: str) -> Tensor:
+        """On the input's device, whichever one the op has run on."""
+        x = gradient.to_tensor(dtype) if isinstance(gradient, DeferredGradient) else gradient
+        return cast(x, dtype) if self.device is None else to_device(cast(x, dtype), self.device)
+
+
+def _takes_main_grad(x: Tensor) -> bool:
+    """Whether adding to `x.main_grad` is all that autograd would do with the gradient."""
+    if not (is_eager_parameter(x) and hasattr(x, "main_grad")):
+        return False
+    hooks = _Hooks.of(x)
+    if hooks.others(x):  # they must see the gradient
+        return False
+    if hooks.fleets:
+        return True
+    if dtype_name(x) in HALVES and data_parallel_averages(x):
+        raise ValueError(
+            f"{x.name} has a main_grad that was set by hand. DataParallel would not average it. "
+            "Run the step under no_sync() and then call fleet's fused_allreduce_gradients, or "
+            "delete main_grad."
+        )
+    return dtype_name(x) in HALVES
+
+
+@dataclass
+class _Hooks:
+    """What is known of a parameter's gradient hooks. Paddle numbers them, but lists none."""
+
+    key: tuple[int, str]  # a copy of the parameter, or a change of its dtype, drops the hooks
+    probes: int = 0
+    fleets: bool | None = None
+
+    @classmethod
+    def of(cls, parameter: Tensor) -> "_Hooks":
+        key, known = (id(parameter), dtype_name(parameter)), vars(parameter).get("paddle_tp_hooks")
+        if known is None or known.key != key:
+            known = parameter.paddle_tp_hooks = cls(key)
+        return known
+
+    def others(self, parameter: Tensor) -> bool:
+        """Whether it was ever given a hook that is not fleet's."""
+        number: int = parameter._register_grad_hook(lambda gradient: None)
+        parameter._remove_grad_hook(number)
+        if number < self.probes:  # it was cast to another dtype and back
+            self.probes, self.fleets = 0, None
+        count, self.probes = number - self.probes, self.probes + 1
+        return count > 1 or (count == 1 and not self._has_fleets())
+
+    def _has_fleets(self) -> bool:
+        """Whether a function of `MixPrecisionLayer`'s module closes over the parameter."""
+        module = sys.modules.get("paddle.distributed.fleet.utils.mix_precision_utils")
+        if self.fleets is None and module is not None:
+            for function in gc.get_referrers(vars(module)):  # which settles all parameters at once
+                for cell in getattr(function, "__closure__", None) or ():
+                    for value in filter(is_eager_parameter, gc.get_referents(cell)):
+                        _Hooks.of(value).fleets = True
+        self.fleets = bool(self.fleets)
+        return self.fleets
 
 
 def _placeholder() -> Tensor:

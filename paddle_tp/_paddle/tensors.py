@@ -82,7 +82,7 @@ def computable(x: Tensor) -> Tensor:
 
 
 def is_nonzero(x: Tensor) -> Tensor:
-    """`x != 0`, which in Paddle 3.0 is false for all that is below 1e-8."""
+    """`x != 0`, which in Paddle is false for all that is below 1e-8."""
     return ~(x.abs() <= 0)
 
 

@@ -22,12 +22,12 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.autograd import (
+    DeferredGradient,
     Gradients,
     custom_gradient,
     needs_gradient,
     refuse_second_backward,
 )
-from paddle_tp._paddle.delivery import DeferredGradient
 from paddle_tp._paddle.modes import dtype_name
 from paddle_tp._paddle.tensors import (
     cast,

@@ -38,8 +38,7 @@ from paddle_tp.head.objectives import (
 from paddle_tp.head.prepare import Call
 from paddle_tp.head.targets import mask_and_shift, mean_factors
 from paddle_tp.kernels.interface import Coefficients, Extras, Logits, Statistics
-from paddle_tp.kernels.portable import PortableBackend, accurate_sum
-from paddle_tp.kernels.portable_projection import PortableProjection, RowScaled
+from paddle_tp.kernels.portable import PortableBackend, PortableProjection, RowScaled, accurate_sum
 
 # More slices are smaller, but the C allocator keeps small blocks, and the peak then grows.
 _SLICES = 32

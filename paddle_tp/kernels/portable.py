@@ -2,14 +2,14 @@
 
 import math
 import weakref
+from dataclasses import dataclass
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.modes import device_type, dtype_name, in_static_graph
-from paddle_tp._paddle.tensors import cast, is_nonzero, pad, sum_dtype
-from paddle_tp.kernels.accumulator import MatmulAccumulator
+from paddle_tp._paddle.tensors import cast, contiguous, is_nonzero, narrow, pad, sum_dtype
 from paddle_tp.kernels.divergences import Comparison, keep, weighted
 from paddle_tp.kernels.interface import (
     Coefficients,
@@ -17,10 +17,10 @@ from paddle_tp.kernels.interface import (
     Divergence,
     Extras,
     GradientShapes,
+    HeadGradients,
     Logits,
     Statistics,
 )
-from paddle_tp.kernels.portable_projection import PortableProjection, RowScaled
 
 TEMPORARIES = 5  # arrays of a chunk's size that a row pass holds at once, unless it is in place
 # Below it, products turn denormal and slow a CPU's matmuls.
@@ -36,6 +36,68 @@ def accurate_sum(x: Tensor, axis: int) -> Tensor:
         block = next((n for n in range(32, 7, -1) if x.shape[1] % n == 0), None)
         x = x if block is None else x.reshape([x.shape[0], -1, block]).sum(2)
     return cast(cast(x, "float64").sum(axis), dtype_name(x))
+
+
+@dataclass(frozen=True)
+class RowScaled:
+    """The gradient `scale * values`. The matmuls apply the scale to their small operand."""
+
+    values: Tensor  # [C, W]
+    scale: Tensor  # [C, 1]
+
+
+class PortableProjection:
+    def __init__(self, weight: Tensor, transpose_y: bool, width: int, dtype: str) -> None:
+        self.transpose_y = transpose_y
+        self.axis = 0 if transpose_y else 1
+        self.dtype = dtype
+        self.weight = cast(contiguous(narrow(weight, self.axis, 0, width)), dtype)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return paddle.matmul(x, self.weight, transpose_y=self.transpose_y)
+
+    def input_gradient(self, gradient: Tensor | RowScaled) -> Tensor:
+        if isinstance(gradient, RowScaled):
+            product = self.input_gradient(gradient.values)
+            return cast(product, dtype_name(gradient.scale)) * gradient.scale
+        gradient = cast(gradient, self.dtype)
+        return paddle.matmul(gradient, self.weight, transpose_y=not self.transpose_y)
+
+    def weight_gradient(self, gradient: Tensor | RowScaled, x: Tensor) -> Tensor:
+        if isinstance(gradient, RowScaled):
+            x = cast(cast(x, dtype_name(gradient.scale)) * gradient.scale, self.dtype)
+            gradient = gradient.values
+        gradient = cast(gradient, self.dtype)
+        left, right = (gradient, x) if self.transpose_y else (x, gradient)
+        return paddle.matmul(left, right, transpose_x=True)
+
+    def add_weight_gradient(self, total: Tensor, gradient: Tensor | RowScaled, x: Tensor) -> None:
+        part = cast(self.weight_gradient(gradient, x), dtype_name(total))
+        total.add_(pad(part, self.axis, total.shape[self.axis]))
+
+
+class PortableAccumulator:
+    def __init__(
+        self, backend: "PortableBackend", projection: PortableProjection, shapes: GradientShapes
+    ) -> None:
+        self.backend, self.projection = backend, projection
+        self.totals = HeadGradients(*(shape and backend.zeros(shape) for shape in shapes))
+
+    def add(self, rows: Tensor, x: Tensor | None, gradient: Tensor | RowScaled) -> None:
+        hidden, weight, bias = self.totals
+        if hidden is not None:
+            self.backend.put(hidden, rows, self.projection.input_gradient(gradient))
+        if weight is not None:
+            self.projection.add_weight_gradient(weight, gradient, x)
+        if bias is not None:
+            if isinstance(gradient, RowScaled):
+                sums = paddle.matmul(gradient.scale, gradient.values, transpose_x=True)[0]
+            else:
+                sums = gradient.sum(0)
+            bias.add_(pad(sums, 0, bias.shape[0]))
+
+    def finish(self) -> HeadGradients:
+        return self.totals
 
 
 class PortableBackend:
@@ -93,15 +155,8 @@ class PortableBackend:
 
     def accumulator(
         self, projection: PortableProjection, shapes: GradientShapes, counted: int | None = None
-    ) -> MatmulAccumulator:
-        return MatmulAccumulator(self, projection, shapes)
-
-    def add_bias_gradient(self, total: Tensor, gradient: Tensor | RowScaled) -> None:
-        if isinstance(gradient, RowScaled):
-            sums = paddle.matmul(gradient.scale, gradient.values, transpose_x=True)[0]
-        else:
-            sums = gradient.sum(0)
-        total.add_(pad(sums, 0, total.shape[0]))
+    ) -> PortableAccumulator:
+        return PortableAccumulator(self, projection, shapes)
 
     def scores(self, logits: Logits) -> tuple[Tensor, Tensor | None]:
         """The scores, and with a softcap the tanh that they are a multiple of."""
@@ -253,7 +308,9 @@ def _read(matrix: Tensor, columns: Tensor) -> Tensor:
 def _add(matrix: Tensor, columns: Tensor, values: Tensor) -> Tensor:
     columns, here = _columns(columns, matrix.shape[1])
     values = keep(paddle, here, values)
-    return paddle.put_along_axis(matrix, columns, values, 1, reduce="add", broadcast=False)
+    # The shapes need no broadcast, but without it an eager call checks the columns on the host.
+    broadcast = not in_static_graph()
+    return paddle.put_along_axis(matrix, columns, values, 1, reduce="add", broadcast=broadcast)
 
 
 def _without(scores: Tensor, columns: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from support.cases import (
     NAMES,
     assert_close,
     check_cross_entropy,
+    check_distillation,
     numbers,
     random_head,
     run,
@@ -252,3 +253,17 @@ def test_one_exchange_a_chunk_and_no_message_grows_with_the_vocabulary(head, gro
     assert agreement[0] == "all_gather" and math.prod(agreement[1]) < 20
     assert rest == [("all_gather", (4, 10))] * 4 + [("all_reduce", (40, 24))]
     assert records[1] == records[0]
+
+
+@pytest.mark.on(2, 3)
+@pytest.mark.parametrize(("padding", "teachers"), [(0, 15), (15, 3), (3, 90), (90, 3)])
+def test_distillation_between_vocabularies_that_are_padded_differently(
+    group, backend, padding, teachers
+):
+    """Each is split evenly by its own padded size, so the cuts differ, by up to whole shards."""
+    case = random_head(padding=padding, backend=backend, chunk_size=16)
+    layout = {"transpose_y": group.rank == 1, "dtype": "bfloat16" if padding else "float16"}
+    teacher = random_head(hidden=11, seed=1, padding=teachers, **layout)
+    check_distillation(case, teacher, group)
+    with tp.unchecked():
+        check_distillation(case.but(divergence="reverse_kl", reduction="none"), teacher, group)

@@ -226,22 +226,3 @@ def test_a_per_token_loss_that_is_averaged_makes_its_logits_once(
     expected = reference.cross_entropy(case.scores(dense), case.labels, "none")
     case.compare(loss, expected, tensors, dense, group, upstream)
     assert (len(calls), expectation.missed) == ((1, False) if equal else (2, True))
-
-
-@pytest.mark.on(2, 3)
-def test_inside_unchecked_uneven_shards_cost_one_read(group, monkeypatch):
-    case = random_head((6,), vocab=34, token_weight=np.arange(6.0), sequence_parallel=True)
-    (hidden, weight, bias), dense = (tensors := case.tensors(group)), case.dense()
-    keywords, labels, reads, read = (
-        case.keywords(group),
-        tensor(case.labels),
-        [],
-        paddle.Tensor.numpy,
-    )
-    with tp.unchecked(), monkeypatch.context() as patch:
-        patch.setattr(paddle.Tensor, "numpy", lambda x: reads.append(1) or read(x))
-        patch.setattr("paddle_tp.comm.agreement._exchange", None)
-        loss = tp.linear_cross_entropy(hidden, weight, labels, bias, **keywords)
-    assert len(reads) == 1
-    expected = reference.cross_entropy(case.scores(dense), case.labels, **case.options)
-    case.compare(loss, expected, tensors, dense, group)

@@ -11,8 +11,7 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_tp as tp
-from paddle_tp._paddle.autograd import custom_gradient
-from paddle_tp._paddle.delivery import DeferredGradient
+from paddle_tp._paddle.autograd import DeferredGradient, custom_gradient
 from support.cases import TOLERANCE, assert_close, numbers, tensor
 from support.twins import normal
 
@@ -136,6 +135,29 @@ def test_a_hook_on_the_parameter_still_shapes_main_grad():
     MixPrecisionLayer(model, "bfloat16")
     model(batch()).backward()
     assert (numbers(model.weight.main_grad).any(0) == mask).all()
+
+
+@pytest.mark.parametrize("when", ["before", "after forward", "on a copy"])
+@pytest.mark.parametrize("fleet", [False, True], ids=["by hand", "fleet"])
+def test_a_users_hook_sees_what_it_sees_with_plain_ops(fleet, when):
+    def run(loss):
+        model, seen = Model(loss), []
+        if fleet:
+            MixPrecisionLayer(model, "bfloat16")
+        else:
+            model.weight.main_grad = None
+        if when == "on a copy":  # which has `main_grad`, and no hooks
+            model(batch())
+            model = copy.deepcopy(model)
+        result = model(batch()) if when == "after forward" else None
+        model.weight.register_hook(lambda gradient: seen.append(gradient))
+        (model(batch()) if result is None else result).backward()
+        in_main_grad = fleet and when != "on a copy"
+        return seen[0], model.weight.main_grad if in_main_grad else model.weight.grad
+
+    for ours, plain in zip(run(fused_loss), run(plain_loss), strict=True):
+        if plain is not None and plain._is_initialized():  # fleet's hook, if first, uses it up
+            assert_close(ours, numbers(plain), TOLERANCE["bfloat16"])
 
 
 def test_main_grad_never_shares_memory_with_another_gradient():

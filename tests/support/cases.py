@@ -258,9 +258,16 @@ def check_log_probs(case, group=None, used=(1, 1, 1), call=tp.linear_log_probs, 
 
 
 def check_distillation(case, teacher, group=None, slack=1):
-    """Of the teacher's options, only transpose_y and softcap are its own."""
+    """Of the teacher's options, only transpose_y and softcap are its own.
+
+    Unless it has padding or shards of its own, it has the student's.
+    """
     shared = {k: v for k, v in case.options.items() if k in ("temperature", "sequence_parallel")}
-    teacher = teacher.but(padding=case.padding, sizes=case.sizes, slices=case.slices, **shared)
+    if not (teacher.padding or teacher.sizes):
+        teacher = teacher.but(padding=case.padding, sizes=case.sizes)
+    teacher = teacher.but(slices=case.slices, **shared)
+    if teacher.padding:
+        case = case.but(vocab_size=case.weight.shape[1])
     tensors, dense, fixed = case.tensors(group), case.dense(), teacher.tensors(group)
     actual = tp.linear_distillation(
         *tensors[:2],

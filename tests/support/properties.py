@@ -18,6 +18,7 @@ from support.cases import (
     own,
     random_case,
     random_head,
+    random_sizes,
     rounded,
     tensor,
 )
@@ -77,6 +78,10 @@ def check_random_distillation(seed, group, backend):
         transpose_y=bool(rng.integers(2)),
         softcap=5.0 if rng.random() < 0.3 else None,
     )
+    if seed % 2:
+        padding = int(rng.choice([0, 5, 64]))
+        sizes = random_sizes(rng, case.weight.shape[1] + padding, group)
+        teacher = teacher.but(padding=padding, sizes=sizes)
     check_distillation(case, teacher, group, slack)
 
 
