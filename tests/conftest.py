@@ -40,6 +40,12 @@ def shared_folder():
 
 
 @pytest.fixture
+def folder(shared_folder, request):
+    """One for each test and layout, which all ranks see."""
+    return shared_folder / request.node.name
+
+
+@pytest.fixture
 def group():
     return tp.tensor_parallel_group()
 

@@ -213,6 +213,72 @@ STRICT_BROADCAST = Row(
 
 # Checkpoints and optimizers.
 
+# Saving and loading a split model.
+
+_LIBRARIES = ("paddlenlp", "paddleformers", "paddlefleet")
+_FIRST_SHARD = "The first `parallelize` or `tp.nn` Layer of a job with several ranks."
+
+STATE_DICTS = Row(
+    "Paddle's own saving and loading of a split model",
+    (
+        "paddle.nn:Layer.set_state_dict",
+        "paddle.nn:Layer.set_dict",
+        "paddle.nn:Layer.load_dict",
+        "paddle.nn:Layer.full",
+        "paddle:save",
+    ),
+    trigger=_FIRST_SHARD,
+    reason="Paddle skips a dense tensor that is meant for a shard, joins packed shards in fleet's "
+    "order, and lets one rank save its shards as if they were the model.",
+)
+SHARDED_STATE_DICT = Row(
+    "Paddle's distributed checkpoints of a parallelized model",
+    (),
+    trigger="`parallelize`, on each layer that holds a shard.",
+    reason="The layer's own `sharded_state_dict` takes a shard for the whole tensor.",
+    undo="`to_dense` gives a copy without it.",
+    changes="`sharded_state_dict` of the model's layers",
+)
+SAVE_PRETRAINED = Row(
+    "`save_pretrained` of PaddleNLP's and PaddleFormers' models",
+    tuple(
+        f"{each}.transformers.model_utils:PretrainedModel.save_pretrained" for each in _LIBRARIES
+    ),
+    trigger=_FIRST_SHARD,
+    reason="It would write a rank's shards under the dense model's names.",
+)
+SAVE_ADAPTERS = Row(
+    "`save_pretrained` of their adapters",
+    (
+        *(f"{each}.peft.lora.lora_model:LoRAModel.save_pretrained" for each in _LIBRARIES),
+        "paddlenlp.peft.lokr.lokr_model:LoKrModel.save_pretrained",
+        "paddlenlp.peft.vera.vera_model:VeRAModel.save_pretrained",
+    ),
+    trigger=_FIRST_SHARD,
+    reason="It would write a rank's shards of the adapters.",
+)
+TRAINER_SAVES = Row(
+    "Their Trainers' saving of a split model",
+    tuple(
+        f"{each}.trainer.trainer:Trainer.{name}"
+        for each in _LIBRARIES
+        for name in ("train", "_save")
+    ),
+    trigger=_FIRST_SHARD,
+    reason="`save_model` must give the dense model, and a format that would lose shards must be "
+    "refused before training starts.",
+)
+UNIFIED_CHECKPOINTS = Row(
+    "PaddleNLP's unified checkpoints of a split model",
+    tuple(
+        "paddlenlp.trainer.unified_checkpoint.unified_checkpoint:"
+        f"UnifiedCheckpointHandler.{verb}_unified_checkpoint"
+        for verb in ("save", "load")
+    ),
+    trigger=_FIRST_SHARD,
+    reason="They join and split weights only as PaddleNLP's own tensor parallelism does.",
+)
+
 # `parallelize`.
 
 # `patch` and `patch_trainers`.

@@ -40,7 +40,9 @@ __all__ = [
     "load_checkpoint",
     "load_dense_state_dict",
     "load_export",
+    "load_pretrained",
     "save_checkpoint",
+    "save_pretrained",
     "to_dense",
 ]
 
@@ -50,7 +52,9 @@ _STATE = {
     "dense_state_dict": "dense",
     "load_checkpoint": "checkpoint",
     "load_dense_state_dict": "dense",
+    "load_pretrained": "pretrained",
     "save_checkpoint": "checkpoint",
+    "save_pretrained": "pretrained",
     "to_dense": "dense",
 }
 
@@ -58,6 +62,7 @@ if TYPE_CHECKING:
     from paddle_tp.state.checkpoint import load_checkpoint, save_checkpoint
     from paddle_tp.state.clipping import clip_grad_norm_
     from paddle_tp.state.dense import dense_state_dict, load_dense_state_dict, to_dense
+    from paddle_tp.state.pretrained import load_pretrained, save_pretrained
 else:
 
     def __getattr__(name: str) -> Any:

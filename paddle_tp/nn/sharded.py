@@ -12,12 +12,14 @@ from paddle import Tensor
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.layers import to_param_attr
 from paddle_tp._paddle.modes import dtype_name, eager_mode, has_data, in_static_graph
+from paddle_tp._paddle.names import lookup
 from paddle_tp._paddle.tensors import sum_dtype, to_host
 from paddle_tp.comm import guards
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.groups import check_group, tensor_parallel_group
 from paddle_tp.comm.placement import Placement, place
+from paddle_tp.nn.sharded_weights import sharded_state_dict
 
 Self = TypeVar("Self", bound="ShardedLayer")
 Copied = TypeVar("Copied")
@@ -29,6 +31,12 @@ class ShardedLayer(paddle.nn.Layer):
         self._placements: dict[str, Placement] = {}
         self._agreeing = False
         guards.install()
+        if paddle.distributed.get_world_size() > 1:
+            lookup("paddle_tp.state.libraries:install", "saving")()  # `state` builds on this folder
+
+    def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
+        """Paddle's description of this rank's shards, for `dist.save_state_dict`."""
+        return sharded_state_dict(self, structured_name_prefix)
 
     @property
     def takes_token_slices(self) -> bool:

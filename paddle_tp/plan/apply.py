@@ -25,6 +25,7 @@ from paddle_tp.plan.proof import MismatchError, Proof
 from paddle_tp.plan.randomness import OwnStream, align_generators
 from paddle_tp.plan.splitting import Splitter, packing_of
 from paddle_tp.plan.styles import PACKINGS, Style, Vocabulary
+from paddle_tp.state.libraries import adapt_saving
 
 Model = TypeVar("Model", bound=Layer)
 
@@ -99,6 +100,7 @@ def parallelize(
             changes = _split(model, matches, group, sequence_parallel, example)
             on_error.callback(changes.revert)
             changes.set(model, RECORD, changes)
+            adapt_saving(model, changes)  # type: ignore[arg-type]
         if any(isinstance(match.style, Vocabulary) for match in matches):
             fuse_by_default(model)
         on_error.pop_all()

@@ -1,13 +1,17 @@
 """A model's state as one plain dense state dict, which loads on any layout."""
 
 import copy
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear
 from paddle.nn.initializer import Constant
 
 from paddle_tp._paddle.groups import Group
@@ -17,8 +21,10 @@ from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.groups import world_group
 from paddle_tp.comm.placement import Placement, place, placement_of
+from paddle_tp.nn.linear import DenseTwinIsLinear
 from paddle_tp.nn.sharded import placements_of
 from paddle_tp.state.entries import (
+    Entry,
     Names,
     assign,
     host_copy,
@@ -26,6 +32,68 @@ from paddle_tp.state.entries import (
     match,
     stages_of,
 )
+
+WRAPPED_LINEARS = ("base", "base_layer")  # what an adapter calls the linear that it wraps
+_ADAPTER = re.compile(r"(^|[._])(lora|adapters?)([._]|$)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class DenseTensor:
+    shape: tuple[int, ...]
+    dtype: str
+    stage: int  # the first that holds it
+    names: tuple[str, ...]  # several if it is tied
+    is_linear: bool  # the [in, out] weight of a linear
+    is_adapter: bool
+
+
+class DenseModel:
+    """The tensors of all of a model's stages, as the dense model has them.
+
+    Making one costs the stages an exchange of names. It needs no tensor to hold data.
+    """
+
+    def __init__(self, model: paddle.nn.Layer, entries: Mapping[str, Entry]) -> None:
+        self.model, self.entries, self._stages = model, entries, stages_of(model)
+        linears, adapters = _linears_and_adapters(model)
+        names: dict[int, list[str]] = defaultdict(list)
+        own = {}
+        for name, entry in entries.items():
+            key, shape = id(entry.tensor), entry.placement.dense_shape
+            names[key].append(name)
+            is_adapter = key in adapters or bool(_ADAPTER.search(name))
+            own[name] = shape, dtype_name(entry.tensor), names[key], key in linears, is_adapter
+        self.tensors: dict[str, DenseTensor] = {}
+        for stage, listed in enumerate(share_objects(own, self._stages)):
+            for name, (shape, dtype, tied, *roles) in listed.items():
+                tensor = DenseTensor(tuple(shape), dtype, stage, tuple(tied), *roles)
+                self.tensors.setdefault(name, tensor)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    def gather(self, name: str) -> Tensor:
+        """The dense tensor, on every rank. One all-gather for each cut, and one broadcast."""
+        tensor, stages, x = self.tensors[name], self._stages, None
+        if stages is None or stages.rank == tensor.stage:
+            x = self.entries[name].placement.join(self.entries[name].tensor.detach())
+        if stages is None:
+            return x
+        return transport.broadcast(x, stages, tensor.stage, list(tensor.shape), tensor.dtype)
+
+
+def _linears_and_adapters(model: paddle.nn.Layer) -> tuple[set[int], set[int]]:
+    """The ids of the linears' weights, and of all that a linear or its wrapper holds besides."""
+    kinds = paddle.nn.Linear, DenseTwinIsLinear, ColumnParallelLinear, RowParallelLinear
+    linears, adapters = set(), set()
+    for layer in model.sublayers(include_self=True):
+        children = dict(layer.named_children())
+        linear = next((children[name] for name in WRAPPED_LINEARS if name in children), layer)
+        if isinstance(linear, kinds) and not getattr(linear, "transpose_y", False):
+            linears.add(id(linear.weight))
+            adapters |= {id(x) for x in layer.parameters()} - {id(linear.weight), id(linear.bias)}
+    return linears, adapters
 
 
 def dense_state_dict(model: paddle.nn.Layer) -> dict[str, Tensor]:
@@ -37,20 +105,8 @@ def dense_state_dict(model: paddle.nn.Layer) -> dict[str, Tensor]:
     Args:
         model: any Layer, also inside fleet's wrappers.
     """
-    own = {
-        name: host_copy(entry.placement.join(entry.tensor.detach()))
-        for name, entry in local_entries(model).items()
-    }
-    if (stages := stages_of(model)) is None:
-        return own
-    listing = {name: (list(x.shape), dtype_name(x)) for name, x in own.items()}
-    state: dict[str, Tensor] = {}
-    for stage, listed in enumerate(share_objects(listing, stages)):
-        for name, (shape, dtype) in listed.items():
-            if name not in state:
-                x = paddle.to_tensor(own[name], place=paddle.get_device()) if name in own else None
-                state[name] = transport.broadcast(x, stages, stage, shape, dtype).cpu()
-    return state
+    dense = DenseModel(model, local_entries(model))
+    return {name: host_copy(dense.gather(name)) for name in dense.tensors}
 
 
 def load_dense_state_dict(model: paddle.nn.Layer, state: Mapping[str, Any]) -> None:

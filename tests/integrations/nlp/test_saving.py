@@ -1,0 +1,69 @@
+"""PaddleNLP's ways to save and load, on split models."""
+
+import paddle
+import pytest
+from paddlenlp import trainer as library
+from paddlenlp.peft import LoRAConfig, LoRAModel
+from paddlenlp.transformers import LlamaForCausalLM
+
+import paddle_tp as tp
+from paddle_tp.comm import roll_call
+from support.tiny import tiny
+from support.trainers import assert_resumes, assert_same_weights, trainer_of
+from support.training import from_all
+
+pytestmark = pytest.mark.on(2)
+SETTINGS = {"num_hidden_layers": 1, "fuse_attention_qkv": True, "fuse_attention_ffn": True}
+SPLIT = {"tensor_parallel_degree": 2}
+
+
+def dense(lora=False):
+    model = tiny(**SETTINGS)
+    if lora:
+        config = LoRAConfig(target_modules=[".*_proj"], r=2, lora_alpha=4, dtype="float32")
+        model = LoRAModel(model, config)
+    return model
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("unified", [False, True], ids=["default", "unified"])
+def test_the_trainer_resumes_exactly_and_then_saves_the_dense_model(unified, lora, folder):
+    trainer = assert_resumes(
+        library, lambda: tp.parallelize(dense(lora)), folder, unified_checkpoint=unified, **SPLIT
+    )
+    for merge in (True, False):
+        trainer.save_model(path := str(folder / f"saved-{merge}"), merge_tensor_parallel=merge)
+        from_all(None)
+        if lora:
+            loaded = LoRAModel.from_pretrained(dense(), path)
+        else:
+            loaded = LlamaForCausalLM.from_pretrained(path)
+        assert_same_weights(loaded, trainer.model)
+
+
+def test_a_format_that_would_lose_shards_is_refused_before_training(folder):
+    trainer = trainer_of(library, tp.parallelize(dense()), folder, save_sharded_model=True, **SPLIT)
+    with pytest.raises(ValueError, match="With save_sharded_model=True"):
+        trainer.train()
+
+
+def test_save_pretrained_gives_the_dense_model_or_raises(folder, group, monkeypatch):
+    model = tp.parallelize(dense())
+    with monkeypatch.context() as patch:
+        patch.setattr(roll_call, "SECONDS", 0.2)
+        if group.rank == 0:
+            with pytest.raises(RuntimeError, match="must call save_pretrained"):
+                model.save_pretrained(str(folder))
+    assert from_all(folder.exists()) == [False, False]
+    for safe in (False, True):
+        model.save_pretrained(path := str(folder / str(safe)), safe_serialization=safe)
+        assert_same_weights(LlamaForCausalLM.from_pretrained(path), dense())
+    tp.nn.load_pretrained(other := tp.parallelize(tiny(seed=1, **SETTINGS)), path)
+    assert_same_weights(other, model)
+
+
+def test_a_packed_model_loads_paddlenlps_own_file_of_an_unpacked_one(folder):
+    plain, ids = tiny(num_hidden_layers=1, seed=1), paddle.to_tensor([[1, 2, 3, 4]])
+    tp.parallelize(plain).save_pretrained(str(folder), safe_serialization=True)
+    tp.nn.load_pretrained(model := tp.parallelize(dense()), folder)
+    assert float(model(ids, labels=ids)[0]) == pytest.approx(float(plain(ids, labels=ids)[0]))
