@@ -57,10 +57,7 @@ def test_the_trainer_resumes_exactly_and_then_saves_the_dense_model(family, lora
     trainer = assert_resumes(library, lambda: split(dense(family, lora)), folder, **SPLIT)
     trainer.save_model(path := str(folder / "saved"), merge_tensor_parallel=True)
     from_all(None)
-    if lora:
-        loaded = LoRAModel.from_pretrained(dense(family), path)
-    else:
-        loaded = opened(family, path)
+    loaded = LoRAModel.from_pretrained(dense(family), path) if lora else opened(family, path)
     assert_same_weights(loaded, trainer.model)
 
 
