@@ -10,6 +10,7 @@ import paddle
 import pytest
 
 import paddle_tp as tp
+from paddle_tp.comm import token_slices
 
 pytest_plugins = ["support.ranks"]
 FOLDER = "PADDLE_TP_TEST_FOLDER"
@@ -66,3 +67,10 @@ def backend(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded():
     paddle.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_tokens_split_yet():
+    """As in a new process."""
+    if (group := tp.tensor_parallel_group()) is not None:
+        vars(group).pop(token_slices._RECORD, None)

@@ -20,7 +20,7 @@ from paddle_tp._paddle.autograd import custom_gradient, needs_gradient
 from paddle_tp._paddle.groups import Group, c_identity
 from paddle_tp._paddle.modes import dtype_name, entry_point, in_static_graph, is_tensor
 from paddle_tp._paddle.tensors import FLOATS, cast, check_tensor, shape_of, sum_dtype
-from paddle_tp.comm import guards, transport
+from paddle_tp.comm import guards, token_slices, transport
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.groups import check_group, is_gloo, shard_sizes
 from paddle_tp.comm.transport import Sizes
@@ -75,6 +75,7 @@ def split(
     axis = _check_axis(x, axis)
     if (group := check_group(group)) is None:
         return x
+    _record_split(x, group, axis, anew=True)
     return _along(
         x, group, axis, _parts_of_whole(x, group, axis, sizes), transport.own_part, _gather
     )
@@ -131,6 +132,7 @@ def reduce_scatter(
     axis = _check_axis(x, axis)
     if (group := check_group(group)) is None:
         return x
+    _record_split(x, group, axis, anew=False)
     return _along(x, group, axis, _parts_of_whole(x, group, axis, sizes), _scatter_sum, _gather)
 
 
@@ -189,6 +191,13 @@ def sizes_of_parts(
             paddle.full([], shape_of(x)[axis], "int64"), group
         ).wait()
     return axis, parts
+
+
+def _record_split(x: Tensor, group: Group, axis: int, anew: bool) -> None:
+    """Ids are tokens along every axis, and activations along all but the last."""
+    tokens = x.shape[:-1] if dtype_name(x) in FLOATS else x.shape
+    if axis < len(tokens) and not x.persistable:
+        token_slices.record_split(group, tokens, axis, anew=anew)
 
 
 def _pair(

@@ -32,7 +32,7 @@ from paddle_tp._paddle.tensors import (
     to_host_together,
 )
 from paddle_tp._pending import Pending
-from paddle_tp.comm import guards, transport
+from paddle_tp.comm import guards, token_slices, transport
 from paddle_tp.comm.agreement import Agreement, checksum
 from paddle_tp.comm.groups import resolve_group, span
 from paddle_tp.comm.unchecked import is_unchecked
@@ -235,6 +235,7 @@ def prepare(
         guards.check_token_slices()
         if group:
             slices = list(sizes)
+            token_slices.check_slice(group, hidden.shape, 0, slices)
             whole[0] = sum(slices) if min(slices) >= 0 else -1
     targets.check_against(_name_of(inputs), whole, options.sequence_parallel)
     shape = whole[:-1] if targets.shape is None else targets.shape

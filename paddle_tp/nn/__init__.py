@@ -17,9 +17,12 @@ from paddle_tp.nn.grid import (  # noqa: E402
     GridRMSNorm,
 )
 from paddle_tp.nn.linear import ColumnParallelLinear, RowParallelLinear  # noqa: E402
-from paddle_tp.nn.loss import ParallelCrossEntropy  # noqa: E402
 from paddle_tp.nn.norm import LayerNorm, RMSNorm  # noqa: E402
-from paddle_tp.nn.vocabulary import ParallelLMHead, VocabParallelEmbedding  # noqa: E402
+from paddle_tp.nn.vocabulary import (  # noqa: E402
+    ParallelCrossEntropy,
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 
 __all__ = [
     "ColumnParallelLinear",

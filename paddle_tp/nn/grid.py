@@ -18,7 +18,7 @@ from paddle_tp.nn.norm import DenseTwinIsLayerNorm, DenseTwinIsRMSNorm, last_axi
 from paddle_tp.nn.sharded import ShardedLayer
 from paddle_tp.nn.vocabulary import Head, Table
 from paddle_tp.ops import grid
-from paddle_tp.ops.grid.embedding import embedding
+from paddle_tp.ops.embedding import grid_embedding
 from paddle_tp.ops.linear import token_axis
 
 
@@ -103,7 +103,7 @@ class GridEmbedding(Table):
 
     @entry_point
     def forward(self, x: Tensor) -> Tensor:
-        return embedding(x, self.weight, self._placements["weight"], self.layout)
+        return grid_embedding(x, self.weight, self._placements["weight"], self.layout)
 
     def tied_head(self) -> "GridLMHead":
         """A head without a bias that shares this weight and this layout."""

@@ -1,6 +1,5 @@
 """Column- and row-parallel linears, with fleet's arguments."""
 
-import warnings
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -16,8 +15,15 @@ from paddle_tp.comm.placement import Cut, Placement, Ranges, in_dense_order, pac
 from paddle_tp.nn.sharded import Self, ShardedLayer, check_twin, layer_group
 from paddle_tp.ops.linear import column_parallel_linear, row_parallel_linear
 
-# The outputs of the last column-parallel linear that ran, if they may be packed unbeknown to it.
-_undeclared_width = ContextVar("undeclared_width", default=0)
+
+class _Unstated(int):
+    """The default of `parts`. Unlike a 1 that was passed, it does not rule out a packed weight."""
+
+
+_UNSTATED = _Unstated(1)
+# Since the last row-parallel linear: the id of the latest column-parallel linear's input, and the
+# (outputs, block size) of those that read it and may be packed without knowing it.
+_maybe_packed = ContextVar[tuple[int, tuple[tuple[int, int], ...]]]("maybe_packed", default=(0, ()))
 
 
 class DenseTwinIsLinear(ShardedLayer):
@@ -31,15 +37,6 @@ class DenseTwinIsLinear(ShardedLayer):
 
 
 class _SplitLinear(DenseTwinIsLinear):
-    _split_by_default = False  # it has a dense twin, and was told nothing of the twin's features
-
-    @classmethod
-    def from_dense(cls: type[Self], dense: paddle.nn.Linear, **options: Any) -> Self:
-        """This rank's part of `dense`. `options` are the constructor's other arguments."""
-        layer = super().from_dense(dense, **options)
-        layer._split_by_default = not {"parts", "block_size"} & set(options)
-        return layer
-
     def _build(
         self,
         shape: tuple[int, int],
@@ -53,6 +50,7 @@ class _SplitLinear(DenseTwinIsLinear):
         shape = integer(names[0], shape[0], minimum=1), integer(names[1], shape[1], minimum=1)
         ranks = self.group.nranks if self.group else 1
         ranges = split_features(names[axis], shape[axis], ranks, block_size, parts)
+        self._block_size = int(block_size)
         self._add_shard("weight", Placement.of_ranges(shape, axis, self.group, ranges), weight_attr)
         if has_bias is not None and flag("has_bias", has_bias):
             placement = Placement.of_ranges(shape[1:], 0, self.group if axis else None, ranges)
@@ -111,7 +109,8 @@ class ColumnParallelLinear(_SplitLinear):
         block_size: keep this many outputs together on a rank, such as one attention head's.
         parts: for a packed weight, the sizes of its parts, or the number of equal parts: 2 for
             [gate | up]. Each part is split by itself, so a rank's output is packed like the
-            dense layer's. Without it, one rank would hold only gate and another only up.
+            dense layer's. Without it, one rank would hold only gate and another only up, so
+            the next row-parallel linear raises if it takes fewer features. Pass 1 to rule that out.
     """
 
     def __init__(
@@ -129,9 +128,10 @@ class ColumnParallelLinear(_SplitLinear):
         sequence_axis: int = 0,
         return_residual: bool = False,
         block_size: int = 1,
-        parts: int | Sequence[int] = 1,
+        parts: int | Sequence[int] = _UNSTATED,
     ) -> None:
         super().__init__()
+        self._parts_stated = not isinstance(parts, _Unstated)
         self.group = layer_group(mp_group)
         with self._together([self.group]):
             self.gather_output = flag("gather_output", gather_output)
@@ -148,8 +148,11 @@ class ColumnParallelLinear(_SplitLinear):
         )
         if self.gather_output:
             y = gather_features(y, self._cut)
-        undeclared = self._split_by_default and self._cut is not None and not self.gather_output
-        _undeclared_width.set(self._placements["weight"].dense_shape[1] if undeclared else 0)
+        latest, layers = _maybe_packed.get()
+        layers = layers if latest == id(x) else ()
+        if self._cut is not None and not (self._parts_stated or self.gather_output):
+            layers = tuple({*layers, (self._placements["weight"].dense_shape[1], self._block_size)})
+        _maybe_packed.set((id(x), layers))
         # The residual bypasses the op, so its gradient is not summed over the ranks.
         return (y, x) if self.return_residual else y
 
@@ -191,18 +194,25 @@ class RowParallelLinear(_SplitLinear):
     @entry_point
     def forward(self, x: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
         """Under sequence parallelism, `sizes` lists the number of tokens in each rank's slice."""
-        made, taken = _undeclared_width.get(), self._placements["weight"].dense_shape[0]
-        _undeclared_width.set(0)
-        if self.input_is_parallel and made > taken:
-            warnings.warn(
-                f"A ColumnParallelLinear from from_dense made {made} features, and the next "
-                f"RowParallelLinear takes {taken}. If its weight is packed like [gate | up] or "
-                "[Q | K | V], the results are wrong until from_dense gets parts. If it is not, "
-                "pass parts=1.",
-                stacklevel=2,
-            )
+        self._refuse_packed_input()
         if not self.input_is_parallel:
             x = collectives.split(x, self.group, -1, self._cut.sizes if self._cut else None)
         return row_parallel_linear(
             x, self.weight, self.bias, self.group, sizes=sizes, **self._sequence
         )
+
+    def _refuse_packed_input(self) -> None:
+        """More features were made than are taken, so some were combined. Were they on one rank?
+
+        They were if each block that was made becomes a whole number of this layer's blocks.
+        """
+        layers, taken = _maybe_packed.get()[1], self._placements["weight"].dense_shape[0]
+        _maybe_packed.set((0, ()))
+        for made, block in layers if self.input_is_parallel else ():
+            if made > taken and taken % (made // block * self._block_size):
+                raise ValueError(
+                    f"A ColumnParallelLinear made {made} features, and the next RowParallelLinear "
+                    f"takes {taken}, so its weight seems to be packed. For [gate | up] give it "
+                    "parts=2, and for [Q | K | V] their three sizes, or the ranks hold different "
+                    "parts. If it is packed head by head, or not at all, pass parts=1."
+                )

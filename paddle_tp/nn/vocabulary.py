@@ -1,18 +1,27 @@
-"""The two ends of a language model, sharded by vocabulary."""
+"""The embedding, the head and the loss of a language model, sharded by vocabulary."""
 
+import math
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_tp._checks import flag, integer
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.layers import embedding_padding_index
-from paddle_tp._paddle.modes import entry_point
-from paddle_tp._paddle.tensors import FLOATS, check_tensor, narrow
-from paddle_tp.comm import collectives
+from paddle_tp._paddle.modes import entry_point, in_static_graph, is_tensor
+from paddle_tp._paddle.tensors import FLOATS, check_tensor, narrow, to_host
+from paddle_tp.comm import collectives, token_slices
+from paddle_tp.comm.agreement import Agreement
 from paddle_tp.comm.placement import Placement
-from paddle_tp.head.api import LogProbs, linear_cross_entropy, linear_log_probs
+from paddle_tp.comm.unchecked import is_unchecked
+from paddle_tp.head.api import (
+    LogProbs,
+    linear_cross_entropy,
+    linear_log_probs,
+    vocab_parallel_cross_entropy,
+)
 from paddle_tp.head.decoding import linear_sample, linear_top_k
 from paddle_tp.nn.linear import DenseTwinIsLinear, gather_features
 from paddle_tp.nn.sharded import Self, ShardedLayer, check_twin, layer_group
@@ -20,6 +29,8 @@ from paddle_tp.ops.embedding import check_ids, partial_embedding
 from paddle_tp.ops.linear import column_parallel_linear, token_axis
 
 _WHOLE = "paddle_tp_is_whole"  # marks what `last_hidden` returned
+_SAMPLE = 5  # entries of a row
+_ROUNDING = 0.02  # the relative difference that kernels which are not deterministic may cause
 
 
 class Table(ShardedLayer):
@@ -119,7 +130,9 @@ class VocabParallelEmbedding(Table):
         found = partial_embedding(x, self.weight, start, self.num_embeddings)
         if not self.sequence_parallel or self.group is None:
             return collectives.all_reduce(found, self.group)
-        return collectives.reduce_scatter(found, self.group, token_axis(found, self.sequence_axis))
+        axis = token_axis(found, self.sequence_axis)
+        token_slices.record_split(self.group, x.shape, axis)
+        return collectives.reduce_scatter(found, self.group, axis)
 
     def tied_head(self) -> "ParallelLMHead":
         """A head without a bias that shares this weight, group and sequence settings."""
@@ -209,7 +222,10 @@ class ParallelLMHead(Head):
         return last
 
     def _is_slice(self, hidden: Tensor) -> bool:
-        if not self.sequence_parallel or self.group is None or hasattr(hidden, _WHOLE):
+        if self.group is None or hasattr(hidden, _WHOLE):
+            return False
+        if not self.sequence_parallel:
+            _check_whole(hidden, self.group)
             return False
         check_tensor("hidden", hidden, FLOATS)
         if self.sequence_axis != 0 and len(hidden.shape) < 3:
@@ -220,31 +236,103 @@ class ParallelLMHead(Head):
             )
         return True
 
-    def _operands(self, hidden: Tensor) -> dict[str, Any]:
+    def _slice_sizes(self, hidden: Tensor) -> list[int] | None:
+        """Every rank's size along `sequence_axis`, unless a static graph leaves that open."""
+        if in_static_graph():
+            return None
+        axis = token_axis(hidden, self.sequence_axis)
+        sizes = collectives.sizes_of_parts(hidden, self.group, axis, None, "ParallelLMHead")[1]
+        token_slices.check_slice(self.group, hidden.shape, axis, sizes)
+        return sizes
+
+    def _operands(self, hidden: Tensor, labels: Tensor | None = None) -> dict[str, Any]:
         """The fused functions take slices of axis 0 only, so others are gathered first."""
         sliced = self._is_slice(hidden)
         if sliced and self.sequence_axis != 0:
-            axis = token_axis(hidden, self.sequence_axis)
-            hidden, sliced = collectives.gather_tokens(hidden, self.group, axis), False
+            axis, sizes = token_axis(hidden, self.sequence_axis), self._slice_sizes(hidden)
+            hidden, sliced = collectives.gather(hidden, self.group, axis, sizes), False
+        elif sliced and is_tensor(labels) and len(hidden.shape) == 2:
+            _check_flattened_first(hidden, labels, self.group)
         operands = {"hidden": hidden, "weight": self.weight, "bias": self.bias}
         return operands | {"group": self.group, "sequence_parallel": sliced}
 
     def _loss(self, hidden: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
-        return linear_cross_entropy(**self._operands(hidden), labels=labels, **options)
+        return linear_cross_entropy(**self._operands(hidden, labels), labels=labels, **options)
 
     def _log_probs(self, hidden: Tensor, labels: Tensor, options: dict[str, Any]) -> LogProbs:
-        return linear_log_probs(**self._operands(hidden), labels=labels, **options)
+        return linear_log_probs(**self._operands(hidden, labels), labels=labels, **options)
 
     def _logits(self, hidden: Tensor) -> Tensor:
+        sliced = self._is_slice(hidden)
         logits = column_parallel_linear(
             hidden,
             self.weight,
             self.bias,
             self.group,
             transpose_y=self.transpose_y,
-            sequence_parallel=self._is_slice(hidden),
+            sequence_parallel=sliced,
             sequence_axis=self.sequence_axis,
+            sizes=self._slice_sizes(hidden) if sliced else None,
         )
         if self.group is None or not self.gather_output:
             return logits
         return gather_features(logits, self._placements["weight"].cuts[0])
+
+
+class ParallelCrossEntropy(ShardedLayer):
+    """Each token's cross entropy, from this rank's slice of the logits, with fleet's arguments.
+
+    The slices are in rank order, and may differ in size. `input` is [..., V / P], `label` holds
+    global ids as [...] or [..., 1], and the loss is [..., 1], the same on every rank. See
+    `vocab_parallel_cross_entropy` for the cost. `ParallelLMHead` avoids the logits altogether.
+    """
+
+    def __init__(
+        self, mp_group: Group | None = None, name: str | None = None, ignore_index: int = -100
+    ) -> None:
+        super().__init__()
+        self.group = layer_group(mp_group)
+        self.ignore_index = integer("ignore_index", ignore_index)
+
+    @entry_point
+    def forward(self, input: Tensor, label: Tensor) -> Tensor:
+        if is_tensor(input) and is_tensor(label) and label.ndim == input.ndim:
+            label = label.squeeze(-1)
+        return vocab_parallel_cross_entropy(
+            input, label, reduction="none", ignore_index=self.ignore_index, group=self.group
+        ).unsqueeze(-1)
+
+
+def _check_flattened_first(hidden: Tensor, labels: Tensor, group: Group) -> None:
+    """Rows follow [batch, time] labels only if the tokens were flattened before their split."""
+    split = token_slices.latest_split(group)
+    is_batch = sum(size not in (0, 1) for size in labels.shape) > 1
+    tokens = -1 if -1 in labels.shape else math.prod(labels.shape)
+    if is_batch and not (split and split.has(tokens)):
+        raise ValueError(
+            f"hidden is a slice of shape {list(hidden.shape)} and labels {list(labels.shape)}, and "
+            "no paddle_tp op made that slice, so its rows may not follow the labels. Do not "
+            "flatten a slice of [batch, time, hidden]: build the head with sequence_axis=1. If the "
+            "tokens were flattened first, split them with paddle_tp.comm.split, or flatten labels."
+        )
+
+
+def _check_whole(hidden: Tensor, group: Group) -> None:
+    """Where the ranks have split tokens, compare a sample of the first and the last row."""
+    if token_slices.latest_split(group) is None or in_static_graph() or is_unchecked():
+        return
+    with Agreement(group, "ParallelLMHead") as agreement:
+        check_tensor("hidden", hidden, FLOATS)
+        sample = np.zeros(2 * _SAMPLE, np.float32)
+        if hidden.ndim and hidden.size:
+            rows = hidden.detach().reshape([-1, hidden.shape[-1]])
+            ends = to_host(paddle.concat([rows[0, :_SAMPLE], rows[-1, :_SAMPLE]]), "float32")
+            sample[: len(ends)] = np.nan_to_num(ends, nan=0, posinf=0, neginf=0)
+        agreement.tell(*sample.view(np.int32).tolist())
+    samples = np.array(agreement.told, np.int32).view(np.float32)
+    if np.ptp(samples, axis=0).max() > _ROUNDING * abs(samples).max():
+        raise ValueError(
+            "This head is not sequence parallel, so all ranks must give it the same hidden states, "
+            "but theirs differ, as token slices or their last positions do. Build it with "
+            "sequence_parallel=True, and take the last position with last_hidden."
+        )

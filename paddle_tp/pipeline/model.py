@@ -12,7 +12,8 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, Sha
 
 from paddle_tp._checks import integer
 from paddle_tp._paddle.groups import hybrid_group
-from paddle_tp.comm import guards
+from paddle_tp.comm import guards, token_slices
+from paddle_tp.nn.sharded import layer_group
 from paddle_tp.nn.vocabulary import Head, Table
 from paddle_tp.pipeline.stages import is_first_stage, is_last_stage
 
@@ -82,6 +83,7 @@ class PipelineLM(PipelineLayer):
         if is_last_stage():
             self._head.append(table.tied_head() if head is None else built["head."])
         self._objective: Callable[..., Tensor] | None = None
+        self._embedding_options = dict(embedding.kwargs)
 
     @property
     def head(self) -> Head | None:
@@ -105,6 +107,13 @@ class PipelineLM(PipelineLayer):
         table = self.named_parts().get("embedding.")
         if table is None or not table.weight.stop_gradient:
             super().allreduce_shared_weight_gradients()
+
+    def _record_token_split(self, ids: Tensor) -> None:
+        """Tell a later stage how the embedding, on the first, splits a micro-batch's tokens."""
+        options = self._embedding_options
+        if options.get("sequence_parallel") and (group := layer_group(options.get("mp_group"))):
+            axis = options.get("sequence_axis", 0) % (ids.ndim + 1)
+            token_slices.record_split(group, ids.shape, min(axis, ids.ndim - 1))
 
     def _forget_second_tied_gradient(self) -> None:
         """Call before a schedule, which ends by adding up the gradients of a tied weight's copies.

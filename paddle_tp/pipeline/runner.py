@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,6 @@ from paddle_tp.head.targets import Targets
 from paddle_tp.kernels.select import select_backend
 from paddle_tp.nn.vocabulary import Head
 from paddle_tp.ops.embedding import check_ids
-from paddle_tp.pipeline.evaluation import Evaluation
 from paddle_tp.pipeline.model import PipelineLM
 from paddle_tp.pipeline.stages import is_first_stage, is_last_stage, stage_group
 
@@ -44,6 +44,40 @@ _SCORING = (
     "float32_logits",
 )
 _SETTLED = ("reduction", "token_weight", "group", "sequence_parallel", "transpose_y", "metrics")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Sums over the tokens that count, on all data ranks. Add the results of several batches."""
+
+    loss_sum: float = 0.0  # each token's negative log-probability, times its mask
+    weight: float = 0.0  # the summed mask
+    tokens: int = 0
+    right_tokens: int = 0
+    samples: int = 0  # that have a token that counts
+    right_samples: int = 0
+
+    def __add__(self, other: "Evaluation") -> "Evaluation":
+        return Evaluation(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.weight if self.weight else 0.0
+
+    @property
+    def perplexity(self) -> float:
+        return math.inf if self.loss > 709 else math.exp(self.loss)
+
+    @property
+    def token_accuracy(self) -> float:
+        return self.right_tokens / max(self.tokens, 1)
+
+    @property
+    def sample_accuracy(self) -> float:
+        """The share of samples in which every token that counts is right."""
+        return self.right_samples / max(self.samples, 1)
 
 
 class Runner:
@@ -239,6 +273,7 @@ class Runner:
             [None] * self._count if x is None else x.detach().split(self._count)
             for x in (ids, labels, mask)
         ]
+        model._record_token_split(parts[0][0])
         return [(inputs, (labels, mask)) for inputs, labels, mask in zip(*parts, strict=True)]
 
     @contextmanager

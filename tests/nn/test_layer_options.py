@@ -1,7 +1,7 @@
 """Packed weights, batch-first slices, decoding from a head, copies, and building together."""
 
 import copy
-import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import paddle
@@ -76,18 +76,108 @@ def test_a_packed_layer_gathers_its_output_and_state_in_the_dense_order():
         assert block.of(layer.bias).tolist() == list(range(start, start + size))
 
 
+def gated(y):
+    return paddle.multiply(*y.chunk(2, -1))
+
+
+def gated_by_head(y):
+    return gated(y.reshape([3, -1, 6])).flatten(1)
+
+
 @pytest.mark.on(2)
-@pytest.mark.parametrize("options", [{}, {"parts": 2}], ids=str)
-def test_a_packed_dense_weight_is_right_with_parts_and_warns_without(options):
-    dense_up, dense_down, (x,) = paddle.nn.Linear(4, 12), paddle.nn.Linear(6, 4), normal((3, 4))
-    up = nn.ColumnParallelLinear.from_dense(dense_up, gather_output=False, **options)
-    down = nn.RowParallelLinear.from_dense(dense_down, input_is_parallel=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        y = down(paddle.multiply(*up(tensor(x)).chunk(2, -1)))
-    assert any("from_dense gets parts" in str(each.message) for each in caught) == (not options)
-    if options:
-        assert_close(y, numbers(dense_down(paddle.multiply(*dense_up(tensor(x)).chunk(2, -1)))))
+@pytest.mark.parametrize(
+    ("combine", "column", "row"),
+    [
+        (gated, {"parts": 2}, {}),
+        (gated_by_head, {"parts": 1}, {}),
+        (gated_by_head, {"block_size": 6}, {"block_size": 3}),
+    ],
+    ids=["parts", "one part", "blocks"],
+)
+def test_a_packed_weight_that_is_declared_is_right(combine, column, row):
+    dense_up, dense_down, x = paddle.nn.Linear(4, 12), paddle.nn.Linear(6, 4), paddle.randn([3, 4])
+    up = nn.ColumnParallelLinear.from_dense(dense_up, gather_output=False, **column)
+    down = nn.RowParallelLinear.from_dense(dense_down, input_is_parallel=True, **row)
+    assert_close(down(combine(up(x))), numbers(dense_down(combine(dense_up(x)))))
+
+
+@pytest.mark.on(2)
+@pytest.mark.parametrize("from_dense", [True, False])
+@pytest.mark.parametrize("blocks", [{}, {"block_size": 3}], ids=str)
+@pytest.mark.parametrize("then_another", [False, True])
+def test_a_packed_weight_without_parts_is_refused(from_dense, blocks, then_another):
+    options, x = {"gather_output": False, **blocks}, paddle.randn([3, 4])
+    up, other = (nn.ColumnParallelLinear(4, width, **options) for width in (12, 6))
+    if from_dense:
+        up = nn.ColumnParallelLinear.from_dense(paddle.nn.Linear(4, 12), **options)
+    down = nn.RowParallelLinear(6, 4, input_is_parallel=True, **blocks)
+    inner = gated(up(x)) * (other(x) if then_another else 1)
+    with pytest.raises(
+        ValueError, match="made 12 features, and the next RowParallelLinear takes 6"
+    ):
+        down(inner)
+    down(other(x))
+
+
+def sliced_tokens(axis, shape=(3, 4)):
+    table = nn.VocabParallelEmbedding(11, 6, sequence_parallel=True, sequence_axis=axis)
+    ids = paddle.arange(12).reshape(shape) % 11
+    return table(ids), ids.reshape([3, 4])
+
+
+@pytest.mark.on(2, 3)
+@pytest.mark.parametrize("unchecked_too", [False, pytest.param(True, marks=pytest.mark.on(2))])
+def test_a_flattened_slice_is_refused_whatever_takes_it(group, unchecked_too):
+    head, _ = head_and_weight(sequence_parallel=True)
+    up = nn.ColumnParallelLinear(6, 6, gather_output=False, sequence_parallel=True)
+    down = nn.RowParallelLinear(6, 6, input_is_parallel=True, sequence_parallel=True)
+    hidden, labels = sliced_tokens(axis=1)
+    flat, options = hidden.flatten(0, 1), {"group": group, "sequence_parallel": True}
+    for call in (
+        lambda: head(flat, labels),
+        lambda: head(flat, labels.flatten()),
+        lambda: head.log_probs(flat, labels),
+        lambda: head(flat),
+        lambda: head.top_k(flat, 1),
+        lambda: tp.linear_cross_entropy(flat, head.weight, labels, **options),
+        lambda: head(down(up(flat)), labels),
+    ):
+        checks = unchecked() if unchecked_too else nullcontext()
+        with pytest.raises(ValueError, match="Do not flatten a slice"), checks:
+            call()
+
+
+@pytest.mark.on(2)
+def test_flat_rows_take_batched_labels_only_if_they_were_flattened_before_the_split(group):
+    head, weight = head_and_weight(sequence_parallel=True)
+    (whole,), labels = normal((3, 4, 6)), np.arange(12).reshape(3, 4) % 11
+    with pytest.raises(ValueError, match="no paddle_tp op made that slice"):
+        head(tensor(sliced(whole, 1, group)).flatten(0, 1), tensor(labels))
+    expected = reference.cross_entropy(torch.tensor(whole @ weight), labels, shift=True)
+    hidden = tp.comm.split(tensor(whole).flatten(0, 1), group)
+    assert_close(head(hidden, tensor(labels), shift=True), expected)
+
+
+@pytest.mark.on(2)
+@pytest.mark.parametrize(
+    ("axis", "shape", "last"),
+    [
+        (1, (3, 4), lambda x: x[:, -1]),
+        (1, (3, 4), lambda x: x[:, -1:]),
+        (0, (4, 3), lambda x: x[-1]),
+        (0, (12,), lambda x: x[-1:]),
+    ],
+    ids=["batch first", "kept axis", "time first", "flat"],
+)
+def test_the_end_of_a_slice_is_not_taken_for_the_last_position(axis, shape, last):
+    heads = [head_and_weight(sequence_parallel=on, sequence_axis=axis)[0] for on in (True, False)]
+    hidden, _ = sliced_tokens(axis, shape)
+    for head in heads:
+        for call in (head, head.sample):
+            with pytest.raises(ValueError, match="with last_hidden"):
+                call(last(hidden))
+    whole = heads[0].last_hidden(hidden, axis)
+    assert_close(heads[1](whole * 1), numbers(heads[0](whole)))
 
 
 @pytest.mark.on(2)

@@ -63,6 +63,14 @@ def test_token_slices_cross_stages_unmixed(rows):
 
 
 @pytest.mark.on("tensor2-pipeline2")
+def test_a_last_stage_that_is_only_a_head_takes_slices_of_flat_ids():
+    embedding = LayerDesc(nn.VocabParallelEmbedding, VOCAB, HIDDEN, sequence_parallel=True)
+    model = pipeline.PipelineLM(embedding, [LayerDesc(SequenceMix)], seg_method=[0, 2, 3])
+    expected = reference.cross_entropy(dense_forward(model)[2], LABELS)
+    assert_close(pipeline.Runner(model, 2).evaluate(*mine(IDS.ravel(), LABELS)).loss, expected)
+
+
+@pytest.mark.on("tensor2-pipeline2")
 def test_the_runner_is_right_under_the_users_own_fleet_init(monkeypatch):
     as_after("fleet.init", monkeypatch)
     before = str(fleet_strategy().strategy)
