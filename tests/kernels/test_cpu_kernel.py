@@ -27,7 +27,16 @@ from paddle_tp.kernels.interface import (
     Transform,
 )
 from support import reference, tiles
-from support.cases import assert_close, numbers, random_head, tensor
+from support.cases import (
+    assert_close,
+    check_cross_entropy,
+    check_distillation,
+    numbers,
+    random_case,
+    random_head,
+    run,
+    tensor,
+)
 
 ROWS = 6
 WIDTHS = (1, 3, 33, 191, 192, 193, 1100)  # around a word of bits and a block
@@ -204,6 +213,81 @@ def test_every_entry_averages_to_its_gradient_over_the_offsets(kernel, any_densi
 @pytest.mark.parametrize("shape", tiles.SHAPES, ids=str)
 def test_whole_steps_at_the_edges_of_every_tile(kernel, any_density, shape):
     tiles.check_variants(kernel, *shape)
+
+
+@pytest.fixture
+def pairing(kernel):
+    if kernel.level == 2 and not kernel.pairs:
+        pytest.skip("this CPU lacks AVX512-BF16; the other levels and the sanitizer emulate it")
+    kernel = TilePasses(level=kernel.level)
+    kernel.pairs = True
+    return kernel
+
+
+@pytest.mark.parametrize("shape", tiles.SHAPES, ids=str)
+def test_bfloat16_steps_round_only_the_operands_of_their_products(pairing, any_density, shape):
+    tiles.check_bfloat16_variants(pairing, *shape)
+
+
+@pytest.mark.parametrize("transpose_y", [False, True])
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_float32_weight_is_rounded_as_pytorch_rounds_it(pairing, tokens, transpose_y):
+    """Around ties, up to infinity, and with NaNs whose bits would carry into the sign."""
+    upper = np.array([0x3F80, 0x3F81, 0xBFFF, 0x7F7F, 0x7F80, 0x7FFF, 0xFFFF], np.uint32) << 16
+    values = (upper[:, None] | np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])).view(np.float32)
+    weight, out = np.zeros((values.size, 2), np.float32), np.empty((tokens, values.size), "f")
+    weight[:, 1] = values.ravel()
+    stored = weight if transpose_y else weight.T.copy()
+    projection = tiles.CpuProjection(pairing, stored, transpose_y, values.size)
+    projection.logits(np.ones((tokens, 2), np.float32).view(tiles.Widened)).make_in(out)
+    np.testing.assert_array_equal(out[-1], torch.tensor(weight[:, 1]).bfloat16().float())
+
+
+@pytest.fixture
+def emulated_pairs(monkeypatch):
+    """The back end multiplies bfloat16 as it is, on any processor."""
+    stock = Kernel.__init__
+
+    def with_pairs(self):
+        stock(self)
+        if not self.pairs:
+            stock(self, level=min(self.level, 1))
+            self.pairs = True
+
+    monkeypatch.setattr(Kernel, "__init__", with_pairs)
+
+
+@pytest.mark.on(1, 2)
+@pytest.mark.parametrize("seed", range(8))
+def test_random_calls_with_bfloat16_products(emulated_pairs, group, seed):
+    case, _, slack = random_case(seed, group, ("bfloat16",))
+    check_cross_entropy(case.but(backend="cpu"), group, slack=slack)
+
+
+def test_only_bfloat16_hidden_states_round_their_weight(emulated_pairs):
+    """A float32 teacher keeps its digits beside such a student, as on CUDA."""
+    student, teacher = (random_head(seed=seed, bias=None, backend="cpu") for seed in (0, 1))
+    check_distillation(student.but(dtype="bfloat16"), teacher)
+    hidden, labels = tensor(student.hidden, "bfloat16"), tensor(student.labels)
+    losses = [
+        numbers(tp.linear_cross_entropy(hidden, tensor(student.weight, dtype), labels))
+        for dtype in ("float32", "bfloat16")
+    ]
+    assert losses[0] == losses[1]
+
+
+def test_bfloat16_gradients_are_closer_than_pytorchs(emulated_pairs):
+    case = random_head((300,), 64, 2000, scale=4.0, bias=None, dtype="bfloat16", backend="cpu")
+    exact, labels = case.dense()[:2], torch.tensor(case.labels)
+    theirs = [x.detach().bfloat16().requires_grad_() for x in exact]
+    for hidden, weight in (exact, theirs):
+        logits = hidden @ weight
+        torch.nn.functional.cross_entropy(logits.double(), labels).backward()
+    loss, ours = run(case, None)
+    loss.backward()
+    for right, own, peer in zip(exact, ours, theirs, strict=False):
+        error = np.linalg.norm(numbers(own.grad) - right.grad.numpy())
+        assert error < (peer.grad - right.grad).norm()
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

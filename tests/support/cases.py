@@ -95,10 +95,18 @@ class Case:
     def dtypes(self):
         return self.dtype, self.weight_dtype or self.dtype, self.weight_dtype or self.dtype
 
+    @property
+    def multiplies_bfloat16(self):
+        """The CPU kernel may, and then rounds a float32 weight and the logits' gradient."""
+        return self.dtype == "bfloat16" and self.options.get("backend") in (None, "cpu")
+
     def dense(self):
+        dtypes = self.dtypes
+        if self.multiplies_bfloat16:
+            dtypes = "bfloat16", "bfloat16", dtypes[2]
         return [
             None if x is None else reference.leaf(rounded(x, dtype))
-            for x, dtype in zip((self.hidden, self.weight, self.bias), self.dtypes, strict=True)
+            for x, dtype in zip((self.hidden, self.weight, self.bias), dtypes, strict=True)
         ]
 
     def scores(self, dense):
@@ -164,6 +172,8 @@ class Case:
                 continue
             assert x.grad.dtype == x.dtype, name
             floor = max(np.abs(everything).max(), terms if everything.any() else 0)
+            if self.multiplies_bfloat16 and name == "weight":
+                dtype = "bfloat16"
             assert_close(x.grad, part, max(TOLERANCE[dtype], exact), name, floor)
 
 

@@ -10,7 +10,6 @@ from paddle_tp.kernels.cpu.library import (
     Pass,
     aligned,
     matrix,
-    padded,
     parts_for,
     pieces,
     pitch,
@@ -68,10 +67,12 @@ class TileAccumulator:
         fields: Fields = gradient.fields | raw.sizes | self._weights()
         fields["db"] = self.totals.bias
         if "dw" in fields:
+            x = raw.words(0)
             if fields["dw"]["vocab_last"]:
-                fields["x_t"] = padded(raw.x.T, len(raw.x))
+                x_t = self.kernel.copy(aligned(hidden, pitch(len(x)))[:, : len(x)], x.T)
+                fields |= {"x_t": x_t, "x_pitch": pitch(len(x))}
             else:
-                fields["x"] = self.kernel.panels(raw.x)
+                fields["x"] = self.kernel.panels(x)
         if self.totals.hidden is not None:
             fields["dx"] = aligned(parts, hidden, pitch(len(raw.x)))
         self.kernel.run(Pass.BACKWARD, parts, fields)
@@ -79,10 +80,11 @@ class TileAccumulator:
             total, *others = fields["dx"][:, :, : len(raw.x)]
             for other in others:
                 total += other
-            self.totals.hidden[rows] = total.T
+            self.totals.hidden[rows] = self.kernel.copy(aligned(len(raw.x), hidden), total.T)
 
     def _add_waiting(self) -> None:
         (rows, inputs, samples), self.waiting = zip(*self.waiting, strict=True), []
+        self.projection.buffer = aligned(0)  # these products take the place of a chunk's logits
         width, hidden = self.projection.width, self.projection.hidden
         firsts = np.cumsum([0, *map(len, rows)])
         drawn = np.concatenate(samples)
@@ -96,8 +98,8 @@ class TileAccumulator:
             self.totals.bias[:width] += np.bincount(entries["column"], entries["value"], width)
 
         tokens, strips = int(firsts[-1]), pieces(hidden, STRIP)
-        fields = sizes(tokens, width, hidden) | self._weights()
-        fields |= {"entries": entries, "column_starts": starts}
+        fields = sizes(tokens, width) | self._weights()
+        fields |= {"hidden": hidden, "entries": entries, "column_starts": starts}
         for name, total in (("x", self.totals.weight), ("dx", self.totals.hidden)):
             if total is not None:
                 fields[name] = aligned(strips, tokens, STRIP)

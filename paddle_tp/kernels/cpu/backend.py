@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddle_tp._paddle.modes import dtype_name
 from paddle_tp.kernels.cpu.accumulator import TileAccumulator
-from paddle_tp.kernels.cpu.projection import CpuProjection, RawLogits
+from paddle_tp.kernels.cpu.projection import CpuProjection, RawLogits, Widened
 from paddle_tp.kernels.cpu.softmax import TilePasses
 from paddle_tp.kernels.cpu.sparse import SparseGradient, sample_if_cheaper
 from paddle_tp.kernels.interface import Coefficients, GradientShapes, Logits, Sampling
@@ -20,7 +20,7 @@ _FEWEST_TOKENS = 192
 
 
 class CpuBackend(TilePasses):
-    """Computes in float32, whatever the inputs are."""
+    """Logits and sums are float32. So are the products, unless `pairs` serves bfloat16."""
 
     name = "cpu"
     xp: Any = np
@@ -70,7 +70,7 @@ class CpuBackend(TilePasses):
     def take(self, matrix: np.ndarray, rows: np.ndarray) -> np.ndarray:
         taken = matrix[rows]
         if taken.dtype == np.uint16:  # bfloat16 is the upper half of a float32
-            taken = np.left_shift(taken, 16, dtype=np.uint32).view(np.float32)
+            return np.left_shift(taken, 16, dtype=np.uint32, order="C").view(np.float32, Widened)
         return np.ascontiguousarray(taken, np.float32)
 
     def put(self, matrix: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:

@@ -63,7 +63,7 @@ static TARGET void NAME(few_logits)(const Task *t, Worker *w, int64_t part) {
         }
         for (int64_t c = 0; c < t->tokens; c++) {
             float *out = t->logits.raw + c * t->logits.stride;
-            const float *x = t->x + c * t->hidden_pitch;
+            const float *x = t->x + c * t->x_pitch;
             if (m->vocab_last) {
                 float *subtotals = t->subtotals + c * t->width + column;
                 NAME(add_multiples)(subtotals, rows, count, gap, x + row, n);

@@ -16,7 +16,8 @@ BLOCK = 192  # vocabulary entries in a tile
 STRIP = 64  # hidden units that the sampled gradient's products take at once
 LINE = 16  # floats in a cache line
 ENTRY = np.dtype([("token", np.int32), ("column", np.int32), ("value", np.float32)])
-_DTYPES = ("float32", "float16", "uint16")  # NumPy has no bfloat16, so that shows as uint16
+FLOAT32, FLOAT16, BFLOAT16, ROUNDED = range(4)
+_DTYPES = (np.float32, np.float16, np.uint16)  # NumPy has no bfloat16, so that shows as uint16
 _PRODUCTS_PER_THREAD = 2**23  # less work than this does not pay for starting a thread
 _MOST_THREADS = 256
 
@@ -48,7 +49,7 @@ class _CLogits(ctypes.Structure):
 
 class _CTask(ctypes.Structure):
     _fields_ = _fields(
-        (c_int64, "tokens width hidden parts token_pitch hidden_pitch"),
+        (c_int64, "tokens width hidden parts l1 l2 pairs token_pitch x_pitch"),
         (_CLogits, "logits teacher"),
         (_CMatrix, "weight dw"),
         (c_void_p, "x x_t dx db"),
@@ -67,19 +68,24 @@ class _CTask(ctypes.Structure):
 @functools.cache
 def load_library(path: str | None = None) -> ctypes.CDLL:
     """The compiled kernel. Raises OSError, with the remedy, if it cannot be had."""
+    remedy = "reinstall paddle_tp with pip's --force-reinstall --no-cache-dir --no-deps"
     if path is None:
         spec = importlib.util.find_spec("paddle_tp.kernels.cpu._kernel")
         if spec is None or spec.origin is None:
             raise OSError(
-                "its C kernel was not compiled. Install a C compiler (GCC or Clang), then "
-                "reinstall paddle_tp with pip's --force-reinstall --no-cache-dir --no-deps"
+                f"its C kernel was not compiled. Install a C compiler (GCC or Clang), then {remedy}"
             )
         path = spec.origin
     library = ctypes.CDLL(path)
+    if not hasattr(library, "task_bytes") or library.task_bytes() != ctypes.sizeof(_CTask):
+        raise OSError(f"its C kernel was compiled from another version's source: {remedy}")
     library.run_pass.argtypes = [c_int, c_int, c_void_p]
-    library.prefer_huge_pages.argtypes = [c_void_p, c_int64]
-    library.sort_by_column.argtypes = [c_void_p, c_int64, c_int64, c_void_p, c_void_p]
-    library.prefer_huge_pages.restype = library.sort_by_column.restype = None
+    for name, arguments in {
+        "prefer_huge_pages": [c_void_p, c_int64],
+        "copy_transposed": [c_void_p, c_int64, c_void_p, c_int64, c_int64, c_int64],
+        "sort_by_column": [c_void_p, c_int64, c_int64, c_void_p, c_void_p],
+    }.items():
+        getattr(library, name).argtypes, getattr(library, name).restype = arguments, None
     return library
 
 
@@ -91,15 +97,28 @@ class Kernel:
         best = self.library.best_instruction_set()
         self.level = best if level is None else min(level, best)
         self.lanes = 4 << self.level
+        self.caches = self.library.cache_bytes(1), self.library.cache_bytes(2)
+        # Whether bfloat16 is multiplied as it is. The lower levels can too, by a slow emulation.
+        self.pairs = self.level == 2 and bool(self.library.has_bfloat16())
+
+    def copy(self, to: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """`to[:] = values`, for float32 matrices of one shape. It is quick for a transpose too."""
+        if values.shape != to.shape or not values.dtype == to.dtype == np.float32:
+            raise ValueError(f"Cannot copy {values.dtype} {values.shape} to {to.dtype} {to.shape}.")
+        if values.strides[0] == 4 == to.strides[1]:
+            source = values.ctypes.data, *values.T.shape, values.strides[1] // 4
+            self.library.copy_transposed(to.ctypes.data, to.strides[0] // 4, *source)
+        else:
+            to[:] = values
+        return to
 
     def panels(self, values: np.ndarray) -> np.ndarray:
         """A product's right operand, cut into runs of columns as wide as the register tile."""
         (rows, columns), width = values.shape, self.library.panel_width(self.level)
-        whole, rest = divmod(columns, width)
         out = aligned(pieces(columns, width), rows, width)
-        out[:whole] = values[:, : whole * width].reshape(rows, whole, width).swapaxes(0, 1)
-        if rest:
-            out[whole, :, :rest], out[whole, :, rest:] = values[:, -rest:], 0
+        out[-1, :, (columns - 1) % width + 1 :] = 0
+        for panel, start in zip(out, range(0, columns, width), strict=True):
+            self.copy(panel[:, : columns - start], values[:, start : start + width])
         return out
 
     @property
@@ -112,7 +131,7 @@ class Kernel:
         """Runs a pass on `parts` threads. `fields` keeps the arrays alive meanwhile."""
         if min(fields["tokens"], fields["width"], parts) < 1:
             raise ValueError("The CPU kernel needs at least one token, entry and thread.")
-        task = _filled(_CTask(parts=parts), fields)
+        task = _filled(_CTask(parts=parts, l1=self.caches[0], l2=self.caches[1]), fields)
         if self.library.run_pass(self.level, which, ctypes.byref(task)):
             raise MemoryError("The CPU kernel could not allocate a thread's scratch memory.")
 
@@ -163,6 +182,14 @@ def padded(values: np.ndarray, length: int) -> np.ndarray:
     return copy
 
 
+def paired(values: np.ndarray, axis: int) -> np.ndarray:
+    """A float32 matrix that holds bfloat16 numbers, as words of two neighbours along `axis`."""
+    bits = values.view(np.uint32).swapaxes(0, axis)
+    words = bits[::2] >> 16
+    words[: len(bits) // 2] |= bits[1::2]
+    return words.swapaxes(0, axis).view(np.float32)
+
+
 def packed(vector: np.ndarray | None, length: int) -> np.ndarray | None:
     if vector is not None and vector.shape != (length,):
         raise ValueError(f"The CPU kernel needs {length} numbers, got {vector.shape}.")
@@ -177,6 +204,6 @@ def matrix(array: np.ndarray) -> Fields:
     return {
         "data": array,
         "stride": array.strides[vocab_last] // array.itemsize,
-        "dtype": _DTYPES.index(array.dtype.name),
+        "dtype": _DTYPES.index(array.dtype.type),
         "vocab_last": vocab_last,
     }

@@ -1,149 +1,145 @@
-/* The one matrix product, which serves the logits and both gradients.
+/* The one matrix product, which serves the logits and both gradients, in both precisions.
  *
  * A tile of ROWS by VECTORS registers holds the sums. Each step loads one row of B as vectors, and
- * broadcasts ROWS numbers of A, which may therefore have any strides. */
+ * broadcasts ROWS words of A, which may therefore have any strides. The loops around it, from the
+ * inside out: down the rows of A, while a piece of one panel of B stays in L1; along the sum, piece
+ * by piece; and across the panels. */
 
+#define ROWS 6
 #define PANEL (VECTORS * LANES)
+#define PACE 16 /* steps in which a tile prefetches one RUN of cache lines, of each of three kinds */
 #define UNROLLED _Pragma("GCC unroll 16") for
 static const int NAME(panel) = PANEL;
 /* Hides a value's history. GCC would else keep a pointer for each address, and spill registers. */
 #define OPAQUE(x) __asm__ volatile("" : "+r"(x))
 
-INLINE void NAME(accumulate)(floats *sum, floats a, floats b) {
-#if LANES == 8 || (LANES == 16 && !defined(EMULATE_AVX512))
-    /* Given the choice of an FMA's three forms, GCC moves the sums from register to register. */
-    __asm__("vfmadd231ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
+/* sum += a * b. With `pairs` that is two products in each lane, which is AVX512-BF16's vdpbf16ps.
+ * Other instruction sets emulate it, for the tests. */
+INLINE void NAME(accumulate)(int pairs, floats *sum, floats a, floats b) {
+#if NATIVE && LANES == 16
+    if (pairs) __asm__("vdpbf16ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
 #else
-    *sum = FMA(a, b, *sum);
+    if (pairs) {
+        *sum = FMA((floats)((bits)a & 0xffff0000), (floats)((bits)b & 0xffff0000), *sum);
+        *sum = FMA((floats)((bits)a << 16), (floats)((bits)b << 16), *sum);
+    }
+#endif
+#if NATIVE /* Given the choice of an FMA's three forms, GCC moves sums from register to register. */
+    if (!pairs) __asm__("vfmadd231ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
+#else
+    if (!pairs) *sum = FMA(a, b, *sum);
 #endif
 }
 
 /* One step along the sum, for A's upper and lower three rows, which are `row` bytes apart. */
-INLINE void NAME(step)(int vectors, floats sums[ROWS][VECTORS], const char *upper,
+INLINE void NAME(step)(int pairs, int vectors, floats sums[ROWS][VECTORS], const char *upper,
                        const char *lower, int64_t row, const float *b) {
     UNROLLED (int i = 0; i < ROWS; i++) {
-        const floats a = SPLAT(*(const float *)((i < 3 ? upper : lower) + i % 3 * row));
+        const char *place = (i < 3 ? upper : lower) + i % 3 * row;
+        const floats a = (floats)(*(const word *)place + (bits){0});
         UNROLLED (int j = 0; j < vectors; j++)
-            NAME(accumulate)(&sums[i][j], a, AT(b + j * LANES));
+            NAME(accumulate)(pairs, &sums[i][j], a, AT(b + j * LANES));
     }
 }
 
-/* ROWS by `vectors` of the product, from one panel of B. It grants a wish every PACE steps.
- * If it `packs`, A is turned, and it leaves what it reads of A in the worker's strip. */
-INLINE void NAME(register_tile)(int vectors, int packs, Worker *w, const Product *p,
-                                int64_t panel) {
+/* The tile of a column from row i on. Between its multiply-adds it prefetches the next tile's
+ * result, its share of the next column's B, and what the pass has wished for. */
+INLINE void NAME(register_tile)(int pairs, int vectors, Worker *w, const Column *p, int64_t i) {
     floats sums[ROWS][VECTORS];
-    UNROLLED (int i = 0; i < ROWS; i++) {
-        UNROLLED (int j = 0; j < vectors; j++) sums[i][j] = SPLAT(0);
-        UNROLLED (int j = 0; j < vectors * LANES; j += LINE)
-            __builtin_prefetch(p->out + i * p->out_stride + panel * PANEL + j, 1);
-    }
-    const int64_t row = (packs ? 1 : p->a.row) * sizeof(float), step = p->a.step * sizeof(float);
-    const char *upper = (const char *)p->a.data, *lower = upper + 3 * row;
-    const float *b = p->b + panel * p->b_panel;
-    float *packed = w->strip;
-    const uint64_t turns = (uint64_t)p->depth / PACE, rest = (uint64_t)p->depth % PACE;
-#define ONWARD upper += step, lower += step, packed += ROWS, b += PANEL
-    for (const char *const *wish = grant(w, turns), *const *end = wish + turns; wish < end; wish++)
+    UNROLLED (int r = 0; r < ROWS; r++)
+        UNROLLED (int j = 0; j < vectors; j++) sums[r][j] = SPLAT(0);
+    const int64_t row = p->a.row * sizeof(float), step = p->a.step * sizeof(float);
+    const char *upper = (const char *)p->a.data + i * row, *lower = upper + 3 * row;
+    const uint64_t turns = (uint64_t)p->depth / PACE, shares = PANEL * PACE / (RUN * LINE);
+    float *out = p->out + i * p->out_stride;
+    const float *next_out = i + ROWS < p->rows ? out + ROWS * p->out_stride : p->next_out;
+    const float *b = p->b, *next_b = p->next_b + (uint64_t)i / ROWS % shares * turns * RUN * LINE;
+#define ONWARD upper += step, lower += step, b += PANEL
+    for (const char *const *wish = grant(w, turns), *const *end = wish + turns; wish < end;
+         wish++, next_out += p->out_stride, next_b += RUN * LINE)
 #if LANES == 16 /* PACE of these steps, unrolled, would crowd the cache of decoded instructions */
 #pragma GCC unroll 1
 #else
 #pragma GCC unroll 16
 #endif
-        for (int line = 0; line < RUN; line++)
+        for (int line = 0; line < RUN * LINE; line += LINE)
             UNROLLED (int k = 0; k < PACE / RUN; k++, ONWARD) {
                 OPAQUE(upper);
                 OPAQUE(lower);
-                if (k == 0) __builtin_prefetch(*wish + line * 64, 0, 2);
-                if (packs) __builtin_prefetch(lower + 8 * step + 2 * sizeof(float));
-                UNROLLED (int j = 0; j < vectors * LANES; j += LINE)
-                    __builtin_prefetch(b + 256 + j);
-                NAME(step)(vectors, sums, upper, lower, row, b);
-                if (packs) memcpy(packed, upper, ROWS * sizeof(float));
+                if (k == 0) __builtin_prefetch(*wish + line * sizeof(float), 0, 2);
+                if (k == 1) __builtin_prefetch(next_b + line, 0, 2);
+                if (k == 2 && line < PANEL) __builtin_prefetch(next_out + line, 1);
+                NAME(step)(pairs, vectors, sums, upper, lower, row, b);
             }
-    _Pragma("GCC unroll 1")
-    for (int k = rest; k > 0; k--, ONWARD) {
+#pragma GCC unroll 1
+    for (int k = (uint64_t)p->depth % PACE; k > 0; k--, ONWARD) {
         OPAQUE(k);
-        NAME(step)(vectors, sums, upper, lower, row, b);
-        if (packs) memcpy(packed, upper, ROWS * sizeof(float));
+        NAME(step)(pairs, vectors, sums, upper, lower, row, b);
     }
     OPAQUE(p);
-    float *out = p->out + panel * PANEL;
     const int64_t out_stride = p->out_stride, add = p->add;
-    UNROLLED (int i = 0; i < ROWS; i++, out += out_stride) {
+    UNROLLED (int r = 0; r < ROWS; r++, out += out_stride) {
         OPAQUE(out);
-        if (add) UNROLLED (int j = 0; j < vectors; j++) sums[i][j] += AT(out + j * LANES);
-        UNROLLED (int j = 0; j < vectors; j++) AT(out + j * LANES) = sums[i][j];
+        if (add) UNROLLED (int j = 0; j < vectors; j++) sums[r][j] += AT(out + j * LANES);
+        UNROLLED (int j = 0; j < vectors; j++) AT(out + j * LANES) = sums[r][j];
     }
 }
 
-/* ROWS by `vectors` of the product, tile by tile. It is a function of its own, so that the loops
- * around it take none of its registers. */
-NEVER_INLINE TARGET void NAME(strip)(Worker *w, int64_t vectors, Product *p) {
-    int64_t panel = 0;
-    if (p->a.row == 1 && vectors > VECTORS) { /* a turned A takes a cache line for each step */
-        NAME(register_tile)(VECTORS, 1, w, p, panel++);
-        vectors -= VECTORS, p->a = (Strided){w->strip, 1, ROWS};
+/* Picks the tile's code for a precision and a width. This is a function of its own, so that the
+ * loops around it take none of its registers. */
+NEVER_INLINE TARGET void NAME(column)(int pairs, int64_t vectors, Worker *w, const Column *p) {
+    UNROLLED (int width = 1; width <= VECTORS; width++) {
+        if (vectors == width && pairs)
+            for (int64_t i = 0; i < p->rows; i += ROWS) NAME(register_tile)(1, width, w, p, i);
+        if (vectors == width && !pairs)
+            for (int64_t i = 0; i < p->rows; i += ROWS) NAME(register_tile)(0, width, w, p, i);
     }
-    for (; vectors >= VECTORS; vectors -= VECTORS) {
-        const int64_t left = vectors / VECTORS; /* the last tiles fetch the next strip's rows */
-        for (int64_t k = 0; p->a.step == 1 && left <= ROWS && k < p->depth; k += LINE)
-            __builtin_prefetch(p->a.data + (2 * ROWS - left) * p->a.row + k, 0, 2);
-        NAME(register_tile)(VECTORS, 0, w, p, panel++);
-    }
-    UNROLLED (int rest = 1; rest < VECTORS; rest++)
-        if (vectors == rest) NAME(register_tile)(rest, 0, w, p, panel);
 }
 
-/* out = A B, or out += A B, for at most GROUP columns and a `depth` of at most DEEP. B is cut into
- * panels of [depth, PANEL], `b_panel` apart, which a tile reads in one run. A strip that does not
- * fill its rows or its vectors goes through copies. */
-static TARGET void NAME(multiply)(Worker *w, Region out, Strided a, const float *b,
-                                  int64_t b_panel, int64_t depth, int add) {
-    float edge_of_a[ROWS][DEEP], edge[ROWS][GROUP];
+/* A tile from row i on that does not fill its rows or its vectors goes through copies. */
+static TARGET void NAME(edge_tile)(int pairs, Worker *w, const Column *p, int64_t i, int64_t rows,
+                                   int64_t columns) {
+    float a[SLAB][ROWS], sums[ROWS][PANEL];
+    Column edge = *p;
+    edge.out = *sums, edge.out_stride = PANEL, edge.rows = ROWS, edge.add = 0;
+    edge.a.data += i * p->a.row;
+    if (rows < ROWS) {
+        memset(a, 0, p->depth * sizeof *a);
+        for (int64_t r = 0; r < rows; r++)
+            for (int64_t k = 0; k < p->depth; k++)
+                *(word *)&a[k][r] = *(word *)&edge.a.data[r * p->a.row + k * p->a.step];
+        edge.a = (Strided){*a, 1, ROWS};
+    }
+    NAME(column)(pairs, pieces(columns, LANES), w, &edge);
+    for (int64_t r = 0; r < rows; r++) {
+        float *out = p->out + (i + r) * p->out_stride;
+        for (int64_t j = 0; j < columns; j++) out[j] = sums[r][j] + (p->add ? out[j] : 0);
+    }
+}
+
+/* out = A B, or out += A B, for a `depth` in words. A piece of B takes at most half of L1. */
+static TARGET void NAME(multiply)(const Task *t, Worker *w, Region out, Strided a, Panels b,
+                                  int64_t depth, int add) {
+    const int64_t piece = piece_of(depth, t->l1 / 2 / (PANEL * sizeof(float)), SLAB, PACE);
     close_wishes(w);
-    EACH(i, m, 0, out.rows, ROWS) {
-        float *place = (float *)out.data + i * out.stride;
-        Strided strip = {a.data + i * a.row, a.row, a.step};
-        if (m < ROWS) {
-            for (int64_t row = 0; row < ROWS; row++)
-                for (int64_t k = 0; k < depth; k++)
-                    edge_of_a[row][k] = row < m ? strip.data[row * a.row + k * a.step] : 0;
-            strip = (Strided){*edge_of_a, DEEP, 1};
-        }
-        Product p = {place, out.stride, strip, b, b_panel, depth, add};
-        const int whole = m == ROWS && out.columns % LANES == 0;
-        if (!whole) p.out = *edge, p.out_stride = GROUP, p.add = 0;
-        NAME(strip)(w, pieces(out.columns, LANES), &p);
-        for (int64_t row = 0; !whole && row < m; row++, place += out.stride)
-            for (int64_t k = 0; k < out.columns; k++)
-                place[k] = edge[row][k] + (add ? place[k] : 0);
+    EACH(j, columns, 0, out.columns, PANEL) EACH(k, steps, 0, depth, piece) {
+        const float *panel = b.data + j / PANEL * b.gap;
+        Column p = {
+            .out = (float *)out.data + j,
+            .out_stride = out.stride,
+            .rows = columns % LANES ? 0 : out.rows / ROWS * ROWS,
+            .a = {a.data + k * a.step, a.row, a.step},
+            .b = panel + k * PANEL,
+            .depth = steps,
+            .add = add || k > 0,
+        };
+        if (k + steps < depth)
+            p.next_out = p.out, p.next_b = p.b + steps * PANEL;
+        else if (j + columns < out.columns)
+            p.next_out = p.out + PANEL, p.next_b = panel + b.gap;
+        else
+            p.next_out = p.out, p.next_b = b.next;
+        NAME(column)(t->pairs, columns / LANES, w, &p);
+        EACH(i, rows, p.rows, out.rows, ROWS) NAME(edge_tile)(t->pairs, w, &p, i, rows, columns);
     }
-    forget_wishes(w);
-}
-
-/* Widens a cell of the weight into the worker's, where its rows cannot share a cache set.
- * The result's rows are vocabulary entries. */
-static TARGET Strided NAME(copy_cell)(Worker *w, const Matrix *m, Region cell) {
-    const int64_t stride = cell.stride * cell.item;
-    for (int64_t i = 0; i < cell.rows; i++) {
-        const char *row = cell.data + i * stride;
-        for (int64_t j = 0; j < cell.columns * cell.item; j += 64)
-            __builtin_prefetch(row + 4 * stride + j);
-        widen(w->cell + i * PITCH(SLAB), row, cell.columns, m->dtype);
-    }
-    const Strided copy = {w->cell, PITCH(SLAB), 1};
-    return m->vocab_last ? transposed(copy) : copy;
-}
-
-/* A cell as the A of a product, whose rows are vocabulary entries, or else hidden units. It is read
- * where it lies, unless it must be widened, or its columns would fall into few cache sets. */
-INLINE Strided NAME(operand)(Worker *w, const Matrix *m, Region cell, int of_entries) {
-    const int along_rows = of_entries != m->vocab_last;
-    if (m->dtype != FLOAT32 || (!along_rows && cell.stride % (8 * LINE) == 0)) {
-        const Strided copy = NAME(copy_cell)(w, m, cell);
-        return of_entries ? copy : transposed(copy);
-    }
-    const Strided stored = {(const float *)cell.data, cell.stride, 1};
-    return along_rows ? stored : transposed(stored);
 }

@@ -9,27 +9,29 @@
 #include "multiply.h"
 #include "rows.h"
 
+#include "pack.h"
+
 #define EACH_BLOCK EACH_OF_PART(v, n, t->width, BLOCK)
-/* As few groups of tokens as may be, evened out to whole register tiles. */
+/* The logits of a block by a group of tokens take at most half of L2. */
 #define EACH_GROUP \
-    EACH(c, tokens, 0, t->tokens, pieces(pieces(t->tokens, pieces(t->tokens, GROUP)), 64) * 64)
+    EACH(c, tokens, 0, t->tokens, piece_of(t->tokens, t->l2 / 2 / (BLOCK * 4), GROUP, 64))
 #define EACH_TILE for (Tile tile = {v, n, c}; tile.c < c + tokens; tile.c += LANES)
 
 static TARGET void NAME(block_logits)(const Task *t, Worker *w, int64_t v, int64_t n, int64_t c,
                                       int64_t tokens) {
     const Logits *z = &t->logits;
-    const int64_t padded = pieces(tokens, LANES) * LANES, panel = t->hidden * PANEL;
-    const float *x_t = t->x_t + c * t->hidden;
+    const int64_t padded = pieces(tokens, LANES) * LANES, slab = SLAB << t->pairs;
     const Region out = z->vocab_last ? region(w->block, n, padded, PITCH(GROUP))
                                      : region(z->raw + v * z->stride + c, n, padded, z->stride);
-    const Matrix *m = &t->weight;
-    const int64_t slab = m->dtype == FLOAT32 && !m->vocab_last ? DEEP : SLAB;
+    const int64_t gap = words(t, t->hidden) * PANEL;
+    const float *x_t = t->x_t + c / PANEL * gap;
     EACH(h, depth, 0, t->hidden, slab) {
-        const Strided weight = NAME(operand)(w, m, cell_of(t, m, v, h, slab), 1);
-        wish(w, next_cell(t, m, v, h, slab));
-        const int64_t next = next_slab(t, h, slab), run = smaller(t->hidden - next, slab) * PANEL;
-        wish(w, region(x_t + next * PANEL, pieces(tokens, PANEL), run, panel));
-        NAME(multiply)(w, out, weight, x_t + h * PANEL, panel, depth, h > 0);
+        const Strided weight = NAME(weight_operand)(t, w, cell_of(t, &t->weight, v, h, slab), 1);
+        const Panels x = {x_t + words(t, h) * PANEL, gap,
+                          x_t + words(t, next_slab(t, h, slab)) * PANEL};
+        wish(w, next_cell(t, &t->weight, v, h, slab));
+        NAME(multiply)(t, w, out, weight, x, words(t, depth), h > 0);
+        forget_wishes(w);
     }
     if (z->vocab_last)
         transpose(z->raw + c * z->stride + v, z->stride, region(w->block, n, tokens, PITCH(GROUP)));
@@ -72,67 +74,58 @@ static TARGET void NAME(overwrite)(const Task *t, Worker *w, int64_t part) {
     }
 }
 
-/* Leaves the raw logits' gradient G in the worker's block, and adds its row sums to db. For a dw
- * that is [H, W], a product reads G along the vocabulary, and so it is also turned. */
+/* Packs the raw logits' gradient for the products, and adds its row sums to db. */
 static TARGET void NAME(block_gradient)(const Task *t, Worker *w, int64_t v, int64_t n, int64_t c,
                                         int64_t tokens) {
-    TILE g[BLOCK];
+    TILE g[BLOCK], sums[BLOCK];
+    if (t->db) memset(sums, 0, sizeof sums);
     EACH_TILE {
         NAME(tile_gradient)(t, tile, g);
-        EACH_ENTRY AT(w->block + j * PITCH(GROUP) + tile.c - c) = g[j];
-        float *panel = w->panels + (tile.c - c) / PANEL * PANEL * BLOCK + tile.c % PANEL;
-        if (t->dx) EACH_ENTRY AT(panel + j * PANEL) = g[j];
+        if (tile.c + LANES > t->tokens) { /* the lanes past the last token may hold anything */
+            ints real;
+            for (int i = 0; i < LANES; i++) real[i] = -(tile.c + i < t->tokens);
+            EACH_ENTRY g[j] = KEEP(real, g[j]);
+        }
+        if (t->db) EACH_ENTRY sums[j] += g[j];
+        NAME(pack_gradient)(t, w, tile, tile.c - c, g);
     }
-    for (int64_t j = 0; t->db && j < n; j++)
-        t->db[v + j] += NAME(sum)(w->block + j * PITCH(GROUP), tokens);
-    if (t->dw.data && t->dw.vocab_last) EACH(j, m, 0, n, PANEL) {
-        float *panel = w->turned + j * GROUP;
-        if (m < PANEL) memset(panel, 0, tokens * PANEL * sizeof(float));
-        transpose(panel, PANEL, region(w->block + j * PITCH(GROUP), m, tokens, PITCH(GROUP)));
-    }
+    for (int64_t j = 0; t->db && j < n; j++) t->db[v + j] += NAME(lane_sum)(sums[j]);
 }
 
-/* Wishes for what `backward` needs after this slab. */
-static TARGET void NAME(wish_next_slab)(const Task *t, Worker *w, int64_t v, int64_t h, int64_t c,
-                                        int64_t tokens, const float *dx) {
-    wish(w, next_cell(t, dx ? &t->weight : &t->dw, v, h, SLAB));
-    wish(w, next_logits(t, &t->logits, v, h, c, tokens));
-    wish(w, next_logits(t, &t->teacher, v, h, c, tokens));
-    if (dx) wish(w, slab_of(t, dx, next_slab(t, h, SLAB), tokens));
-}
-
-/* dx = weight.T G and dw += G x. Each product wishes for what the following one needs. */
+/* dx = weight.T G and dw += G x, slab by slab. */
 static TARGET void NAME(backward)(const Task *t, Worker *w, int64_t part) {
     const int64_t first = part_start(t, part, t->width, BLOCK), pitch = t->token_pitch;
+    const int64_t x_gap = words(t, t->tokens) * PANEL, turns = t->dw.vocab_last;
     EACH_BLOCK EACH_GROUP {
+        const int64_t steps = words(t, tokens), padded = pieces(tokens, LANES) * LANES;
         NAME(block_gradient)(t, w, v, n, c, tokens);
-        float *dx = t->dx ? t->dx + part * t->hidden * pitch + c : NULL;
+        if (turns) NAME(turn_gradient)(w, n, steps);
         EACH(h, depth, 0, t->hidden, SLAB) {
-            Region dw = region(NULL, 0, 0, 0), x = dw;
-            if (t->dw.data) {
-                dw = cell_of(t, &t->dw, v, h, SLAB);
-                x = t->dw.vocab_last ? slab_of(t, t->x_t + c, h, tokens)
-                                     : region(t->x + h * t->tokens + c * PANEL,
-                                              pieces(depth, PANEL), tokens * PANEL,
-                                              t->tokens * PANEL);
+            /* The operands of dw's product: G and x, or if it is [H, W], their transposes. */
+            Strided a = {w->block, PITCH(GROUP), 1};
+            Panels b = {w->turned, GROUP * PANEL, w->panels};
+            if (turns) {
+                a = (Strided){t->x_t + h * t->x_pitch + words(t, c), t->x_pitch, 1};
+                wish(w, region(a.data, depth, steps, a.row));
+            } else if (t->dw.data) {
+                b.data = t->x + h / PANEL * x_gap + words(t, c) * PANEL, b.gap = x_gap;
             }
-            if (dx) {
+            if (t->dx) wish(w, next_cell(t, &t->weight, v, h, SLAB));
+            if (h + depth == t->hidden) { /* any sooner, and they would be evicted again */
+                wish(w, next_logits(t, &t->logits, v, c, tokens));
+                wish(w, next_logits(t, &t->teacher, v, c, tokens));
+            }
+            if (t->dx) {
+                const float *dx = t->dx + (part * t->hidden + h) * pitch + c;
                 const Region cell = cell_of(t, &t->weight, v, h, SLAB);
-                const Region out = slab_of(t, dx, h, pieces(tokens, LANES) * LANES);
-                wish(w, dw);
-                wish(w, x);
-                if (!dw.data) NAME(wish_next_slab)(t, w, v, h, c, tokens, dx);
-                NAME(multiply)(w, out, NAME(operand)(w, &t->weight, cell, 0), w->panels,
-                               BLOCK * PANEL, n, v > first);
+                const Panels g = {w->panels, BLOCK * PANEL, b.data};
+                NAME(multiply)(t, w, region(dx, depth, padded, pitch),
+                               NAME(weight_operand)(t, w, cell, 0), g, words(t, n), v > first);
             }
-            if (!dw.data) continue;
-            NAME(wish_next_slab)(t, w, v, h, c, tokens, dx);
-            const int add = c > 0 || !t->dw_is_empty;
-            const Strided of_x = {(float *)x.data, x.stride, 1}, of_g = {w->block, PITCH(GROUP), 1};
-            if (t->dw.vocab_last)
-                NAME(multiply)(w, dw, of_x, w->turned, GROUP * PANEL, tokens, add);
-            else
-                NAME(multiply)(w, dw, of_g, of_x.data, x.stride, tokens, add);
+            if (t->dw.data)
+                NAME(multiply)(t, w, cell_of(t, &t->dw, v, h, SLAB), a, b, steps,
+                               c > 0 || !t->dw_is_empty);
+            forget_wishes(w);
         }
     }
 }
@@ -150,3 +143,4 @@ static const Pass NAME(passes)[] = {
 #undef VECTORS
 #undef TARGET
 #undef FMA
+#undef NATIVE

@@ -6,13 +6,17 @@ import numpy as np
 
 from paddle_tp.kernels.cpu.library import (
     BLOCK,
+    FLOAT16,
+    FLOAT32,
     LINE,
+    ROUNDED,
     Fields,
     Kernel,
     Pass,
     aligned,
     matrix,
     padded,
+    paired,
     parts_for,
     pieces,
     pitch,
@@ -22,12 +26,16 @@ FEW_TOKENS = 4  # up to here, the weight streams past the tokens instead of bein
 ROW_COST = 32  # a logit's exponential and the rest take as long as this many multiply-adds
 
 
+class Widened(np.ndarray):
+    """float32 rows that were bfloat16. As hidden states, they select bfloat16 products."""
+
+
 class CpuProjection:
     """Reads the weight where it lies, in its own dtype."""
 
     def __init__(self, kernel: Kernel, weight: np.ndarray, transpose_y: bool, width: int) -> None:
         self.kernel, self.transpose_y, self.width = kernel, transpose_y, width
-        self.weight = matrix(self.entries(weight))
+        self.weight, self.pairs = matrix(self.entries(weight)), False
         self.hidden = weight.shape[1 if transpose_y else 0]
         self.buffer = aligned(0)
 
@@ -39,6 +47,11 @@ class CpuProjection:
         return entries[: self.width]
 
     def logits(self, x: np.ndarray) -> "RawLogits":
+        """All chunks have one dtype. A teacher's projection may get another than its student's."""
+        if isinstance(x, Widened) and self.kernel.pairs and self.weight["dtype"] != FLOAT16:
+            self.pairs = True
+            if self.weight["dtype"] == FLOAT32:
+                self.weight["dtype"] = ROUNDED
         return RawLogits(self, x)
 
     def scratch(self, rows: int, columns: int) -> np.ndarray:
@@ -54,13 +67,13 @@ class RawLogits:
     def __init__(self, projection: CpuProjection, x: np.ndarray) -> None:
         if x.shape[1] != projection.hidden:
             raise ValueError(f"The weight has {projection.hidden} hidden units, and x {x.shape}.")
-        self.projection, self.x = projection, x
+        self.projection, self.x = projection, np.asarray(x)
         self.shape = tokens, width = len(x), projection.width
         self.vocab_last = tokens <= FEW_TOKENS
         self.made = False
         # If set, `values` holds exp(score - this), which is each block's maximum, [blocks, C].
         self.kept_max: np.ndarray | None = None
-        self.sizes = sizes(tokens, width, projection.hidden)
+        self.sizes = sizes(tokens, width) | {"hidden": projection.hidden, "pairs": projection.pairs}
 
     @cached_property
     def values(self) -> np.ndarray:
@@ -90,10 +103,15 @@ class RawLogits:
             self._multiply(fields)
             return
         out[:] = 0
-        fields |= {"x": padded(self.x, self.x.shape[1]), "weight": self.projection.weight}
+        x = padded(self.x, self.x.shape[1])
+        fields |= {"x": x, "x_pitch": x.shape[1], "weight": self.projection.weight}
         if self.projection.weight["vocab_last"]:
             fields["subtotals"] = np.zeros(self.shape, np.float32)
         self.projection.kernel.run(Pass.FEW_LOGITS, self.parts, self.sizes | fields)
+
+    def words(self, axis: int) -> np.ndarray:
+        """x as the operand of a product that sums along `axis`."""
+        return paired(self.x, axis) if self.projection.pairs else self.x
 
     @property
     def parts(self) -> int:
@@ -103,15 +121,14 @@ class RawLogits:
 
     def _multiply(self, fields: Fields) -> None:
         operands = {
-            "x_t": self.projection.kernel.panels(self.x.T),
+            "x_t": self.projection.kernel.panels(self.words(1).T),
             "weight": self.projection.weight,
         }
         self.projection.kernel.run(Pass.FORWARD, self.parts, fields | self.sizes | operands)
 
 
-def sizes(tokens: int, width: int, hidden: int | None = None) -> Fields:
-    fields = {"tokens": tokens, "width": width, "token_pitch": pitch(tokens)}
-    return fields | ({"hidden": hidden, "hidden_pitch": pitch(hidden)} if hidden else {})
+def sizes(tokens: int, width: int) -> Fields:
+    return {"tokens": tokens, "width": width, "token_pitch": pitch(tokens)}
 
 
 def storage(values: np.ndarray, vocab_last: bool) -> Fields:

@@ -97,7 +97,7 @@ static TARGET void NAME(sparse_backward)(const Task *task, Worker *w, int64_t pa
     EACH_OF_PART(h, depth, t->hidden, STRIP) EACH(v, n, 0, t->width, BLOCK) {
         const float *weight = w->cell;
         if (t->dx) {
-            NAME(copy_cell)(w, &t->weight, cell_of(t, &t->weight, v, h, STRIP));
+            NAME(copy_cell)(w, cell_of(t, &t->weight, v, h, STRIP), t->weight.dtype, WIDEN);
             if (t->weight.vocab_last) {
                 transpose(w->turned, PITCH(SLAB), region(w->cell, depth, n, PITCH(SLAB)));
                 weight = w->turned;

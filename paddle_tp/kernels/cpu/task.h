@@ -1,20 +1,22 @@
 /* What Python hands to the kernel. library.py mirrors these structs, field by field.
  *
  * C is the number of tokens in a chunk, H the hidden size, and W this rank's vocabulary entries.
- * kernels/interface.py defines scores, statistics and coefficients. */
+ * kernels/interface.py defines scores, statistics and coefficients.
+ *
+ * A product's operands are 32-bit *words*. A word is a float32, or in a task with `pairs`, two
+ * bfloat16 that follow each other along the product's sum. Both are typed as float. */
 
-/* The three axes are cut so that a product's operands fit the L2 cache together. */
+/* The three axes are cut into pieces of at most these sizes. */
 #define BLOCK 192 /* vocabulary entries */
-#define SLAB 192  /* hidden units */
-#define DEEP 384  /* hidden units, for the logits of a weight that needs no copy */
-#define GROUP 256 /* tokens, at most */
+#define SLAB 192  /* hidden units, or words of them for the logits */
+#define GROUP 512 /* tokens */
 #define STRIP 64  /* hidden units, in the products of a sampled gradient */
 
 #define LINE 16 /* floats in a cache line, and in the widest vector */
 /* Rows that are an odd number of cache lines apart do not evict each other. */
 #define PITCH(floats) ((floats) + LINE)
 
-enum { FLOAT32, FLOAT16, BFLOAT16 };
+enum { FLOAT32, FLOAT16, BFLOAT16, ROUNDED /* a float32 that is read as the nearest bfloat16 */ };
 
 /* A weight or its gradient, where it lies: [W, H], or [H, W] if `vocab_last`. */
 typedef struct {
@@ -47,10 +49,12 @@ typedef struct {
  * An axis of tokens is padded to whole cache lines, unless it is a matrix's first. */
 typedef struct {
     int64_t tokens, width, hidden, parts;
-    int64_t token_pitch, hidden_pitch; /* the strides of x_t and dx, and of x */
+    int64_t l1, l2;                    /* a core's data caches, in bytes */
+    int64_t pairs;                     /* the products are in bfloat16 */
+    int64_t token_pitch, x_pitch;      /* the strides of dx, and of x or x_t if not in panels */
     Logits logits, teacher;
     Matrix weight, dw;
-    const float *x, *x_t; /* the hidden states, [C, H] and [H, C]; in panels where they are a B */
+    const float *x, *x_t; /* the hidden states, [C, H] and [H, C]; as words in a product */
     float *dx, *db;       /* [parts, H, C], which Python adds up, and [W] */
     int64_t dw_is_empty;  /* then it is written, not added to */
 
@@ -78,24 +82,20 @@ typedef struct {
     float *subtotals; /* zeros, [C, W], for a few tokens' logits from a weight that is [H, W] */
 } Task;
 
-#define ROWS 6 /* of the register tile */
-#define MOST_WISHES 4096
-#define RUN 4   /* cache lines in a wish */
-#define PACE 16 /* a product's steps for each wish */
-
-/* One thread's scratch memory. */
-typedef struct {
-    _Alignas(64) float cell[BLOCK * PITCH(SLAB)]; /* a block by a slab of the weight, widened */
-    float block[BLOCK * PITCH(GROUP)];            /* a block by a group of logits or gradients */
-    float panels[BLOCK * GROUP];                  /* the gradients again, as a product's B */
-    float turned[GROUP * PITCH(BLOCK)];           /* the transpose of either */
-    float strip[DEEP * ROWS];                     /* a register tile's A, packed */
-    const char *wishes[MOST_WISHES + DEEP];       /* cache lines that will be needed soon */
-    int64_t wished, granted;
-} Worker;
-
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
+
+/* The words that hold so many numbers. */
+static inline int64_t words(const Task *t, int64_t numbers) {
+    return t->pairs ? pieces(numbers, 2) : numbers;
+}
+
+/* The length of as few even pieces of `size` as may be, if `fitting` things fit a cache and the
+ * code takes `most`. It is a whole number of `unit`s, as `most` must be. */
+static inline int64_t piece_of(int64_t size, int64_t fitting, int64_t most, int64_t unit) {
+    const int64_t units = fitting < unit ? 1 : smaller(fitting, most) / unit;
+    return pieces(pieces(size, unit), pieces(size, units * unit)) * unit;
+}
 
 /* Goes through [from, to) in pieces: `at` is a piece's start, and `n` its length. */
 #define EACH(at, n, from, to, piece) \

@@ -1,5 +1,5 @@
 /* Vector arithmetic on LANES floats, in GCC's and Clang's vector extensions.
- * It is compiled once for each instruction set, with NAME, LANES, TARGET and FMA defined. */
+ * It is compiled once for each instruction set, with the macros that kernel.c explains. */
 
 #define floats NAME(floats)
 #define ints NAME(ints)
@@ -19,23 +19,22 @@ typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 INLINE floats NAME(larger)(floats a, floats b) {
 #if LANES == 8
     return (floats)_mm256_max_ps((__m256)a, (__m256)b);
+#elif NATIVE
+    return (floats)_mm512_max_ps((__m512)a, (__m512)b);
 #else
     return SELECT(a > b, a, b);
 #endif
 }
 
+/* As in memory.h, but in the lower half. */
+INLINE bits NAME(to_bfloat16)(floats x) {
+    const floats rounded = (floats)((bits)x + 0x7fff + ((bits)x >> 16 & 1));
+    return (bits)SELECT(x == x, rounded, SPLAT(NAN)) >> 16;
+}
+
 INLINE double NAME(lane_sum)(floats x) {
     double sum = 0;
     for (int i = 0; i < LANES; i++) sum += x[i];
-    return sum;
-}
-
-INLINE double NAME(sum)(const float *x, int64_t n) {
-    floats sums = {0};
-    int64_t j = 0;
-    for (; j + LANES <= n; j += LANES) sums += AT(x + j);
-    double sum = NAME(lane_sum)(sums);
-    for (; j < n; j++) sum += x[j];
     return sum;
 }
 
