@@ -1,6 +1,7 @@
-"""The CPU benchmark, beside PaddleNLP and PyTorch. Prints Markdown tables, and draws one plot.
+"""The CPU benchmark of the head, beside PaddleNLP and PyTorch. Prints Markdown tables.
 
-Run it on a quiet machine. The contenders take turns, and the fastest run of each counts.
+Run it on a quiet machine. The contenders take turns, and the fastest run of each counts. By default
+it runs the suites whose tables are in the manual; `peers` also draws the README's plot.
 """
 
 import argparse
@@ -8,11 +9,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmark_turns import HUGE_PAGES, Process, Results, compete
+from benchmark_turns import HUGE_PAGES, Process, Results, compete, markdown
+from real_head import real_head
 
 HERE = Path(__file__).parent
-LIMIT, OURS, COLUMNS = "multiply-add limit", "paddle_tp", "paddle_tp, weight [H, V]"
-TORCH = ["PyTorch, unfused", "PyTorch, compiled", "PyTorch, chunked", "PyTorch, chunks of 512"]
+OURS, TIED = "paddle_tp", "paddle_tp, weight [V, H]"
+TORCH = ["PyTorch, unfused", "PyTorch, compiled", "PyTorch, chunks of 512"]
 PADDLE = ["Paddle, unfused", "paddle_tp, portable"]
 NLP = "PaddleNLP, fused"
 
@@ -20,8 +22,9 @@ NLP = "PaddleNLP, fused"
 @dataclass(frozen=True)
 class Suite:
     title: str
-    names: list[str]
+    names: list[str]  # a floor comes first
     shape: tuple[int, int, int] = (2048, 576, 49152)  # N, H, V
+    pretrained: bool = False  # SmolLM2's head, which has that shape, in place of random numbers
     threads: int = 1
     ranks: int = 1
     rounds: int = 2
@@ -30,6 +33,13 @@ class Suite:
     repeats: int = 2
 
 
+BFLOAT16 = [
+    "paddle_tp, bfloat16",
+    "paddle_tp, bfloat16, weight [V, H]",
+    "PyTorch, unfused, bfloat16",
+]
+SAMPLED = ["sampled", "sampled, weight [V, H]", "sampled, bfloat16"]
+SAMPLERS = ["plain Paddle", "linear_sample", "linear_sample, top_p=0.9"]
 OPTIONS = [
     "metrics=True",
     "top-64 distillation",
@@ -40,15 +50,24 @@ OPTIONS = [
     "log-probs, frozen head",
     "log-probs and entropy",
 ]
-SAMPLERS = ["plain Paddle", "linear_sample", "linear_sample, top_p=0.9"]
-SUITES = {
-    "peers": Suite(
-        "One thread", [LIMIT, "floor", OURS, COLUMNS, "paddle_tp, bfloat16", *TORCH, *PADDLE, NLP]
+LAYOUTS = ["floor", OURS, TIED]
+DOCUMENTED = {
+    "peers": Suite("float32", [*LAYOUTS, *TORCH, *PADDLE, NLP]),
+    "bfloat16": Suite("bfloat16", ["bfloat16 floor", *BFLOAT16], pretrained=True, rounds=3),
+    "hidden": Suite("N = 700, H = 3,072, V = 16,384", LAYOUTS, (700, 3072, 16384), rounds=3),
+    "vocab": Suite("N = 1,024, H = 896, V = 151,936", LAYOUTS, (1024, 896, 151936)),
+    "sampled": Suite("SmolLM2's head", ["floor", *SAMPLED], pretrained=True),
+    "token": Suite(
+        "Sampling one token",
+        [*SAMPLERS, *(f"{name}, weight [V, H]" for name in SAMPLERS[:2])],
+        (1, 576, 49152),
+        rounds=4,
+        repeats=20,
     ),
-    "threads": Suite("Two threads", [LIMIT, "floor", OURS, *TORCH], threads=2),
+}
+SUITES = DOCUMENTED | {
+    "threads": Suite("Two threads", ["floor", OURS, *TORCH], threads=2),
     "ranks": Suite("Two ranks of one thread", ["floor", OURS, NLP], ranks=2),
-    "h2048": Suite("N = 1,024, H = 2,048", ["floor", OURS, COLUMNS], (1024, 2048, 32000), rounds=3),
-    "h4096": Suite("N = 512, H = 4,096", ["floor", OURS, COLUMNS], (512, 4096, 32000), rounds=3),
     "tokens": Suite("Ten times the tokens", [OURS], (20480, 576, 49152), repeats=1),
     "options": Suite("Options", ["floor", OURS, *OPTIONS], rounds=4, repeats=1),
     "distillation": Suite(
@@ -57,38 +76,40 @@ SUITES = {
         rounds=4,
         repeats=1,
     ),
-    "token": Suite(
-        "Sampling one token",
-        [*SAMPLERS, *(f"{name}, weight [H, V]" for name in SAMPLERS[:2])],
-        (1, 576, 49152),
-        rounds=4,
-        repeats=20,
-    ),
     "batch": Suite("Sampling 256 tokens", SAMPLERS, (256, 576, 49152), rounds=4, repeats=1),
 }
 
 
-def run_suite(suite: Suite, rounds: int, peer_rounds: int, nlp_python: str | None) -> Results:
-    own = [name for name in suite.names if name not in (*TORCH, *PADDLE, NLP)]
+def run_suite(suite: Suite, arguments: argparse.Namespace) -> Results:
+    rounds = arguments.rounds or suite.rounds
+    families = [  # each has a process of its own, with huge pages
+        (TORCH, sys.executable, arguments.peer_rounds),
+        (PADDLE, sys.executable, arguments.peer_rounds),
+        ([NLP], arguments.nlp_python, arguments.peer_rounds),
+        (["bfloat16 floor", BFLOAT16[-1]], sys.executable, rounds),
+    ]
+    own = [name for name in suite.names if not any(name in family[0] for family in families)]
     processes = [Process(dict.fromkeys(own, rounds), ranks=suite.ranks)]
-    for family, python in ((TORCH, sys.executable), (PADDLE, sys.executable), ([NLP], nlp_python)):
+    for family, python, turns in families:
         if python and (names := [name for name in suite.names if name in family]):
-            processes.append(
-                Process(dict.fromkeys(names, peer_rounds), python, HUGE_PAGES, suite.ranks)
-            )
-    settings = {"shape": suite.shape, "repeats": suite.repeats}
-    return compete(processes, settings, suite.threads)
+            processes.append(Process(dict.fromkeys(names, turns), python, HUGE_PAGES, suite.ranks))
+    head = str(real_head()) if suite.pretrained and not arguments.shape else None
+    settings = {"shape": arguments.shape or suite.shape, "head": head, "repeats": suite.repeats}
+    results = compete(processes, settings, suite.threads)
+    return {name: results[name] for name in suite.names if name in results}
 
 
 def table(title: str, results: Results) -> str:
     floor = next((row["seconds"] for name, row in results.items() if "floor" in name), None)
-    rows = [[title, "Seconds", "× floor", "Extra peak MiB"], ["---"] * 4]  # noqa: RUF001
+    rows = [[title, "Seconds", "× floor", "Extra peak MiB", "Gradient error"]]  # noqa: RUF001
     for name, row in results.items():
         seconds = row["seconds"]
-        ratio = f"{seconds / floor:.2f}" if floor else ""
-        memory = "" if "floor" in name or name == LIMIT else f"{row['extra_mib']:.0f}"
-        rows.append([name, f"{seconds:.{2 if seconds > 0.1 else 4}f}", ratio, memory])
-    return "\n".join(f"| {' | '.join(row if floor else row[:2] + row[3:])} |" for row in rows)
+        rows.append([name, f"{seconds:.{2 if seconds > 0.1 else 4}f}"])
+        rows[-1].append(f"{seconds / floor:.2f}" if floor else "")
+        rows[-1].append("" if "floor" in name else f"{row['extra_mib']:.0f}")
+        rows[-1].append(f"{row['error']:.2%}" if "error" in row else "")
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return markdown(zip(*columns, strict=True))
 
 
 def plot(results: Results, path: Path) -> None:
@@ -97,10 +118,9 @@ def plot(results: Results, path: Path) -> None:
     figure = Figure(figsize=(7, 3.8), dpi=120, layout="constrained")
     axes = figure.subplots()
     right = max(row["extra_mib"] for row in results.values()) * 1.8
-    for name, label, style in (("floor", "three bare matmuls ", "--"), (LIMIT, f"{LIMIT} ", ":")):
-        axes.axhline(results[name]["seconds"], color="gray", linestyle=style, linewidth=1)
-        side = "top" if name == LIMIT else "bottom"
-        axes.text(right, results[name]["seconds"], label, ha="right", va=side, c="gray")
+    floor = results["floor"]["seconds"]
+    axes.axhline(floor, color="gray", linestyle="--", linewidth=1)
+    axes.text(right, floor * 0.98, "three bare matmuls ", ha="right", va="top", c="gray")
     for name, row in results.items():
         if name in (OURS, *TORCH, *PADDLE, NLP):
             point, color = (row["extra_mib"], row["seconds"]), "C3" if "paddle_tp" in name else "C0"
@@ -119,18 +139,20 @@ def plot(results: Results, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=list(SUITES), default=list(SUITES))
+    parser.add_argument("--suites", nargs="+", choices=list(SUITES), default=list(DOCUMENTED))
+    parser.add_argument(
+        "--shape", type=int, nargs=3, metavar=("N", "H", "V"), help="for all suites"
+    )
     parser.add_argument("--rounds", type=int, help="by default each suite's own")
-    parser.add_argument("--peer-rounds", type=int, default=2)
+    parser.add_argument("--peer-rounds", type=int, default=1)
     parser.add_argument("--nlp-python", help="a Python that has PaddleNLP; else it is left out")
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "benchmark.png")
     arguments = parser.parse_args()
     for name in arguments.suites:
         suite = SUITES[name]
-        rounds = arguments.rounds or suite.rounds
-        results = run_suite(suite, rounds, arguments.peer_rounds, arguments.nlp_python)
+        results = run_suite(suite, arguments)
         print(table(suite.title, results), end="\n\n", flush=True)
-        if name == "peers":
+        if name == "peers" and not arguments.shape:
             plot(results, arguments.plot)
 
 

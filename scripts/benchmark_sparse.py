@@ -1,7 +1,6 @@
-"""Measures `sparse_grad` on real heads, and prints a Markdown table.
+"""The error of `sparse_grad` on real heads, against float64, as a Markdown table.
 
-`time` needs a quiet machine. Its steps take turns, and the fastest run of each counts.
-`error` compares the gradients with float64, and does not depend on load.
+It does not depend on the machine's load. For the time, run benchmark.py's `sampled` suite.
 """
 
 import argparse
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from benchmark_turns import Process, compete
 from contenders import problem_of
 from real_head import SMOLLM2, real_head
 
@@ -21,22 +19,7 @@ HEADS = {"SmolLM2-135M": SMOLLM2, "distilgpt2": "distilbert/distilgpt2"}
 RECOMMENDED = 12
 EXPONENTS = (8, 10, RECOMMENDED, 14)
 CALLS = (1, 4, 16)
-HEADERS = {
-    "time": [
-        *("Head", "Floor, s", "Exact, s", "Sampled, s"),
-        *("× floor", "× floor, weight [H, V]", "Extra peak MiB"),  # noqa: RUF001
-    ],
-    "error": ["Head", "τ", "Calls averaged", "Entries kept", "dX error", "dW error"],
-}
-
-
-def time_row(path: str | None, rounds: int, threads: int) -> list[str]:
-    names = ["floor", "paddle_tp", "sampled", *(["sampled, weight [H, V]"] if path else [])]
-    settings = {"head": path, "shape": (2048, 576, 49152)}
-    results = compete([Process(dict.fromkeys(names, rounds))], settings, threads)
-    best = np.array([results[name]["seconds"] for name in names])
-    cells = [f"{value:.2f}" for value in (*best[:3], *best[2:] / best[0])]
-    return [*[*cells, ""][:5], f"{results['sampled']['extra_mib']:.0f}"]
+HEADER = ["Head", "τ", "Calls averaged", "Entries kept", "dX error", "dW error"]
 
 
 def float64_gradients(problem: Problem) -> tuple[list[np.ndarray], dict[int, float]]:
@@ -88,22 +71,14 @@ def print_row(*cells: object) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", nargs="?", choices=list(HEADERS), default="time")
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
-    paths: dict[str, str | None] = {name: str(real_head(model)) for name, model in HEADS.items()}
-    if arguments.table == "time":
-        paths["random weights"] = None
-    print_row(*HEADERS[arguments.table])
-    print("|---" * len(HEADERS[arguments.table]) + "|", flush=True)
-    for name, path in paths.items():
-        if arguments.table == "time":
-            print_row(name, *time_row(path, arguments.rounds, arguments.threads))
-            continue
+    print_row(*HEADER)
+    print("|---" * len(HEADER) + "|", flush=True)
+    for name, model in HEADS.items():
         launch(
             "benchmark_sparse:error_job",
-            {"head": path},
+            {"head": str(real_head(model))},
             1,
             partial(lambda name, event: print_row(name, *event["cells"]), name),
             environment={"OMP_NUM_THREADS": str(arguments.threads)},

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_tp._tools.launch import Report, launch
-from paddle_tp._tools.measure import measure
+from paddle_tp._tools.measure import keep_best, measure
 
 Results = dict[str, dict[str, float]]
 RANKS = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
@@ -77,9 +77,7 @@ def compete(
     for turn, (_, name) in enumerate(schedule):
         ranks = [event["figures"] for event in events if event["turn"] == turn]
         worst = {key: max(figures[key] for figures in ranks) for key in ranks[0]}
-        best = results.setdefault(name, worst)
-        for key, value in worst.items():
-            best[key] = (min if key == "seconds" else max)(best[key], value)
+        keep_best(results.setdefault(name, {}), worst)
     return results
 
 

@@ -1,14 +1,8 @@
-"""The steps that benchmark.py and benchmark_sparse.py measure."""
+"""The steps that benchmark.py measures. A weight is [H, V] unless a name says otherwise."""
 
-import ctypes
-import os
-import subprocess
-import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +11,7 @@ from benchmark_turns import RANK, RANKS
 from paddle_tp._tools.measure import Problem, Workload, cpu_floor
 
 TEACHER_HIDDEN = 960  # SmolLM2-360M's
+_ERROR_TOKENS = 128
 
 
 def problem_of(settings: dict[str, Any]) -> Problem:
@@ -39,21 +34,34 @@ def workloads(names: list[str], settings: dict[str, Any]) -> dict[str, Workload]
     return {name: CONTENDERS[name](problem) for name in names}
 
 
-def multiply_add_limit(problem: Problem) -> Workload:
-    """As many multiply-adds as the three matmuls have, on registers alone."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_name("multiply_add.c"), f"{folder}/multiply_add.so"
-        flags = "-O2 -march=native -ffp-contract=fast -shared -fPIC"
-        subprocess.run(["cc", *flags.split(), str(source), "-o", built], check=True)
-        function = ctypes.CDLL(built).multiply_add
-    threads = int(os.environ["OMP_NUM_THREADS"])
-    share = ctypes.c_int64(3 * len(problem.hidden) * problem.weight.size // threads)
+def bfloat16_floor(problem: Problem) -> Workload:
+    """Through PyTorch's oneDNN, since NumPy has no bfloat16."""
+    import torch
+
+    x, weight = (torch.tensor(a).bfloat16() for a in (problem.hidden, problem.weight))
+    logits, of_x, of_weight = x.new_ones(len(x), len(weight)), x.clone(), weight.clone()
 
     def run() -> None:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(function, [share] * threads, [ctypes.c_float(0.5)] * threads))
+        torch.mm(x, weight.T, out=logits)
+        torch.mm(logits, weight, out=of_x)
+        torch.mm(logits.T, x, out=of_weight)
 
     return Workload(run, 0)
+
+
+def gradient_error(problem: Problem, gradients: Callable[[Problem], list[np.ndarray]]) -> float:
+    """The larger relative error of dX and dW, against float64 on the same bfloat16 inputs."""
+    import torch
+
+    few = slice(_ERROR_TOKENS)
+    inputs = [torch.tensor(a).bfloat16() for a in (problem.hidden[few], problem.weight)]
+    x, weight = (a.float().numpy() for a in inputs)
+    actual = gradients(Problem(x, weight, problem.labels[few]))
+    exact = [a.double().requires_grad_() for a in inputs]
+    labels = torch.tensor(problem.labels[few])
+    torch.nn.functional.cross_entropy(exact[0] @ exact[1].T, labels).backward()
+    pairs = zip(actual, exact, strict=True)
+    return max(float((torch.tensor(a) - e.grad).norm() / e.grad.norm()) for a, e in pairs)
 
 
 def ours(
@@ -66,15 +74,30 @@ def ours(
     import paddle_tp as tp
     from paddle_tp._tools.workloads import training_step
 
-    options = {"transpose_y": True, "backend": "cpu", "group": tp.tensor_parallel_group()} | options
+    options = {"transpose_y": False, "backend": "cpu"} | options
     if not options["transpose_y"]:
         problem = replace(problem, weight=problem.weight.T.copy())
     step = training_step(
         partial(loss or tp.linear_cross_entropy, **options), problem, dtype, trained
     )
-    # A half-precision weight's gradient is summed in float32, and rounded at the end.
-    wide_sum = problem.weight.nbytes if dtype != "float32" else 0
-    return replace(step, gradient_bytes=step.gradient_bytes + wide_sum)
+    # A half-precision weight's gradient is summed in float32, and that sum is what counts.
+    widening = problem.weight.nbytes // 2 if dtype != "float32" else 0
+    return replace(step, gradient_bytes=step.gradient_bytes + widening)
+
+
+def ours_in_bfloat16(problem: Problem, **options: Any) -> Workload:
+    import paddle_tp as tp
+    from paddle_tp._tools.workloads import upload
+
+    def gradients(part: Problem) -> list[np.ndarray]:
+        hidden, weight = inputs = [upload(x, "bfloat16") for x in (part.hidden, part.weight)]
+        hidden.stop_gradient = weight.stop_gradient = False
+        labels, keywords = upload(part.labels, "int64"), options | {"transpose_y": True}
+        tp.linear_cross_entropy(hidden, weight, labels, **keywords).backward()
+        return [x.grad.astype("float32").numpy() for x in inputs]
+
+    step = ours(problem, dtype="bfloat16", **options)
+    return replace(step, figures={"error": gradient_error(problem, gradients)})
 
 
 def with_metrics(problem: Problem) -> Workload:
@@ -102,7 +125,7 @@ def top_k_distillation(problem: Problem, k: int = 64) -> Workload:
 
 
 def sampling(
-    problem: Problem, fused: bool, transpose_y: bool = True, top_p: float | None = None
+    problem: Problem, fused: bool, transpose_y: bool = False, top_p: float | None = None
 ) -> Workload:
     import paddle
 
@@ -174,7 +197,7 @@ def distillation(problem: Problem, divergence: str) -> Workload:
     from paddle_tp._tools.workloads import upload
 
     teacher = teacher_of(problem)
-    states, table = upload(teacher.hidden), upload(teacher.weight)
+    states, table = upload(teacher.hidden), upload(teacher.weight.T.copy())
 
     def loss(hidden: Any, weight: Any, labels: Any, **options: Any) -> Any:
         return tp.linear_distillation(hidden, weight, states[: len(hidden)], table, **options)
@@ -212,18 +235,19 @@ def paddlenlp(problem: Problem) -> Workload:
     return training_step(loss, problem)
 
 
-def pytorch(problem: Problem, style: str, chunk: int | None = None) -> Workload:
+def pytorch(problem: Problem, style: str, dtype: str = "float32") -> Workload:
     import torch
     import torch.nn.functional as F
 
-    inputs = [torch.tensor(x, requires_grad=True) for x in (problem.hidden, problem.weight)]
-    labels = torch.tensor(problem.labels)
+    def leaves(part: Problem) -> list[Any]:
+        arrays = part.hidden, part.weight
+        return [torch.tensor(x, dtype=getattr(torch, dtype), requires_grad=True) for x in arrays]
+
+    inputs, labels = leaves(problem), torch.tensor(problem.labels)
 
     def loss(hidden: Any, weight: Any, labels: Any) -> Any:
         if style == "chunked":
-            options = torch.nn.LinearCrossEntropyOptions(
-                **({"batch_chunk_size": chunk, "chunking_method": None} if chunk else {})
-            )
+            options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=512, chunking_method=None)
             return F.linear_cross_entropy(hidden, weight, labels, options=options)
         return F.cross_entropy(F.linear(hidden, weight), labels)
 
@@ -236,31 +260,40 @@ def pytorch(problem: Problem, style: str, chunk: int | None = None) -> Workload:
             x.grad = None
 
     run(None if style == "compiled" else 1)
-    return Workload(run, problem.hidden.nbytes + problem.weight.nbytes)
+
+    def gradients(part: Problem) -> list[np.ndarray]:
+        hidden, weight = leaves(part)
+        loss(hidden, weight, torch.tensor(part.labels)).backward()
+        return [x.grad.float().numpy() for x in (hidden, weight)]
+
+    figures = {} if dtype == "float32" else {"error": gradient_error(problem, gradients)}
+    return Workload(run, sum(x.nbytes for x in inputs), figures)
 
 
 CONTENDERS: dict[str, Callable[[Problem], Workload]] = {
     "floor": cpu_floor,
-    "multiply-add limit": multiply_add_limit,
+    "bfloat16 floor": bfloat16_floor,
     "paddle_tp": ours,
-    "paddle_tp, weight [H, V]": partial(ours, transpose_y=False),
-    "paddle_tp, bfloat16": partial(ours, dtype="bfloat16"),
+    "paddle_tp, weight [V, H]": partial(ours, transpose_y=True),
+    "paddle_tp, bfloat16": ours_in_bfloat16,
+    "paddle_tp, bfloat16, weight [V, H]": partial(ours_in_bfloat16, transpose_y=True),
     "paddle_tp, portable": partial(ours, backend="portable"),
     "Paddle, unfused": paddle_unfused,
     "PaddleNLP, fused": paddlenlp,
     "PyTorch, unfused": partial(pytorch, style="unfused"),
     "PyTorch, compiled": partial(pytorch, style="compiled"),
-    "PyTorch, chunked": partial(pytorch, style="chunked"),
-    "PyTorch, chunks of 512": partial(pytorch, style="chunked", chunk=512),
+    "PyTorch, unfused, bfloat16": partial(pytorch, style="unfused", dtype="bfloat16"),
+    "PyTorch, chunks of 512": partial(pytorch, style="chunked"),
     "sampled": partial(ours, sparse_grad=2**-12),
-    "sampled, weight [H, V]": partial(ours, sparse_grad=2**-12, transpose_y=False),
+    "sampled, weight [V, H]": partial(ours, sparse_grad=2**-12, transpose_y=True),
+    "sampled, bfloat16": partial(ours, dtype="bfloat16", sparse_grad=2**-12),
     "metrics=True": with_metrics,
     "top-64 distillation": top_k_distillation,
     "plain Paddle": partial(sampling, fused=False),
     "linear_sample": partial(sampling, fused=True),
     "linear_sample, top_p=0.9": partial(sampling, fused=True, top_p=0.9),
-    "plain Paddle, weight [H, V]": partial(sampling, fused=False, transpose_y=False),
-    "linear_sample, weight [H, V]": partial(sampling, fused=True, transpose_y=False),
+    "plain Paddle, weight [V, H]": partial(sampling, fused=False, transpose_y=True),
+    "linear_sample, weight [V, H]": partial(sampling, fused=True, transpose_y=True),
     "half the labels ignored": half_ignored,
     "frozen head": partial(ours, trained=(True, False)),
     "no_grad": no_grad,

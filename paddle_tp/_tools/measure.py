@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -41,6 +41,13 @@ class Workload:
     figures: Mapping[str, float] = field(default_factory=dict)  # known before it is timed
 
 
+class Memory(Protocol):
+    def start(self) -> int:
+        """Reset the peak, and return the bytes in use now."""
+
+    def peak(self) -> int: ...
+
+
 class HostMemory:
     """The process's resident memory."""
 
@@ -62,7 +69,7 @@ class HostMemory:
         return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) * 1024
 
 
-def measure(step: Workload, repeats: int, memory: HostMemory | None = None) -> dict[str, float]:
+def measure(step: Workload, repeats: int, memory: Memory | None = None) -> dict[str, float]:
     """The fastest of `repeats` runs, and their peak memory beyond inputs and gradients."""
     memory = memory or HostMemory()
     before, seconds = memory.start(), []
@@ -74,10 +81,16 @@ def measure(step: Workload, repeats: int, memory: HostMemory | None = None) -> d
     return {"seconds": min(seconds), "extra_mib": extra / MIB, **step.figures}
 
 
+def keep_best(best: dict[str, float], turn: Mapping[str, float]) -> None:
+    """Add a contender's turn to its result: the least time counts, and the most of all else."""
+    for key, value in turn.items():
+        best[key] = (min if key == "seconds" else max)(best.get(key, value), value)
+
+
 def cpu_floor(problem: Problem, dtype: str = "float32", gradients: bool = True) -> Workload:
     """The bare matmuls through NumPy's BLAS, into arrays that exist and have been touched."""
-    wide = np.float64 if dtype == "float64" else np.float32  # a CPU computes halves in float32
-    x, weight = problem.hidden.astype(wide), problem.weight.astype(wide)
+    wide = np.float64 if dtype == "float64" else np.float32  # NumPy has no half-precision BLAS
+    x, weight = np.asarray(problem.hidden, wide), np.asarray(problem.weight, wide)
     logits = np.ones((len(x), len(weight)), wide)
     of_x, of_weight = np.ones_like(x), np.ones_like(weight)
 

@@ -8,28 +8,15 @@ import paddle
 from paddle import Tensor
 
 import paddle_tp as tp
+from paddle_tp._paddle.devices import DeviceMemory, synchronize
 from paddle_tp._paddle.modes import device_type, has_data
 from paddle_tp._paddle.tensors import cast
 from paddle_tp._tools.launch import Report
-from paddle_tp._tools.measure import HostMemory, Problem, Workload, cpu_floor, measure
+from paddle_tp._tools.measure import HostMemory, Problem, Workload, cpu_floor, keep_best, measure
 from paddle_tp.kernels.select import select_backend
 from paddle_tp.ops.matmul import linear, widen
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-class DeviceMemory(HostMemory):
-    """What Paddle has allocated on a GPU or XPU."""
-
-    def __init__(self) -> None:
-        self.device = paddle.device.cuda if device_type() == "gpu" else paddle.device.xpu
-
-    def start(self) -> int:
-        self.device.reset_max_memory_allocated()
-        return self.device.memory_allocated()
-
-    def peak(self) -> int:
-        return self.device.max_memory_allocated()
 
 
 def training_step(
@@ -49,7 +36,7 @@ def training_step(
             result.backward()
         for x in inputs:
             x.clear_gradient(False)
-        _synchronize()
+        synchronize()
 
     run(slice(1))  # loads libraries, which are no part of a step's memory
     sizes = (x.size * x.element_size() for x in inputs if not x.stop_gradient)
@@ -81,19 +68,26 @@ def unfused(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 
 
 def job(settings: dict[str, Any], report: Report) -> None:
+    """The contenders in `names` take turns, since a machine's speed drifts."""
     problem = Problem.random(settings["tokens"], settings["hidden"], settings["vocab"])
-    dtype, device, name = settings["dtype"], device_type(), settings["name"]
+    dtype, device = settings["dtype"], device_type()
     backend = select_backend(None, dtype, device).name
 
     def fused(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         return tp.linear_cross_entropy(hidden, weight, labels, transpose_y=True, backend=backend)
 
-    if name == "floor":
-        step = cpu_floor(problem, dtype) if device == "cpu" else _device_floor(problem, dtype)
-    else:
-        step = training_step(fused if name == "paddle_tp" else unfused, problem, dtype)
-    memory = DeviceMemory() if device in ("gpu", "xpu") else HostMemory()
-    report(measure(step, settings["repeats"], memory) | {"backend": backend, "device": device})
+    def workload(name: str) -> Workload:
+        if name == "floor":
+            return (cpu_floor if device == "cpu" else _device_floor)(problem, dtype)
+        return training_step(fused if name == "paddle_tp" else unfused, problem, dtype)
+
+    steps = {name: workload(name) for name in settings["names"]}
+    results: dict[str, dict[str, float]] = {name: {} for name in steps}
+    memory = HostMemory() if device == "cpu" else DeviceMemory()
+    for _ in range(settings["rounds"]):
+        for name, step in steps.items():
+            keep_best(results[name], measure(step, 1, memory))
+    report({"results": results, "backend": backend, "device": device})
 
 
 def _device_floor(problem: Problem, dtype: str) -> Workload:
@@ -103,12 +97,7 @@ def _device_floor(problem: Problem, dtype: str) -> Workload:
         logits = paddle.matmul(x, weight, transpose_y=True)
         paddle.matmul(logits, weight)
         paddle.matmul(logits, x, transpose_x=True)
-        _synchronize()
+        synchronize()
 
     run()
     return Workload(run, 0)
-
-
-def _synchronize() -> None:
-    if device_type() != "cpu":
-        paddle.device.synchronize()

@@ -19,6 +19,31 @@ def test_bench_reports_all_three(in_this_process):
     assert finished.status == 0 and finished.json["backend"] == "cpu"
     assert list(finished.json["results"]) == ["floor", "paddle_tp", "unfused"]
     assert all(row["seconds"] > 0 for row in finished.json["results"].values())
+    assert "in float32" in finished.json["floor"] and "no bfloat16" in finished.json["floor"]
+
+
+def test_each_step_takes_turns_with_a_floor_of_its_own(in_this_process, monkeypatch):
+    """The machine gets slower with every turn."""
+    turns = []
+
+    def measure(step, repeats, memory):
+        turns.append("step" if step.gradient_bytes else "floor")
+        return {"seconds": float(len(turns)), "extra_mib": 0.0}
+
+    monkeypatch.setattr(workloads, "measure", measure)
+    results = paddle_tp("bench", *SIZES, "--json").json["results"]
+    assert turns == ["floor", "step"] * 6
+    assert [row["ratio_to_floor"] for row in results.values()] == [1, 2 / 1, 8 / 7]
+
+
+@pytest.mark.on("device1")
+def test_on_a_custom_device_the_memory_is_that_devices(in_this_process, monkeypatch, group):
+    monkeypatch.delattr(workloads, "HostMemory")
+    monkeypatch.delattr(workloads, "cpu_floor")
+    summary = paddle_tp("bench", *SIZES, "--json").json
+    assert summary["device"] == "mock" and "on mock" in summary["floor"]
+    logits = 256 * 999 * 4 / 2**20
+    assert 2 * logits < summary["results"]["unfused"]["extra_peak_mib"] < 6 * logits
 
 
 @pytest.mark.slow

@@ -276,6 +276,16 @@ def test_only_bfloat16_hidden_states_round_their_weight(emulated_pairs):
     assert losses[0] == losses[1]
 
 
+def test_a_large_bfloat16_gradient_is_its_float32_sum_scaled_and_rounded_once():
+    """The sum spans several huge pages, which the cast gives back as it goes."""
+    case, gradients = random_head((9,), 40, 50001, bias=None, dtype="bfloat16"), []
+    for weight_dtype in ("bfloat16", "float32"):
+        loss, (_, weight, _) = run(case.but(weight_dtype=weight_dtype), None)
+        (loss * 3).backward()
+        gradients.append(numbers(weight.grad))
+    np.testing.assert_array_equal(gradients[0], torch.tensor(gradients[1]).bfloat16().float())
+
+
 def test_bfloat16_gradients_are_closer_than_pytorchs(emulated_pairs):
     case = random_head((300,), 64, 2000, scale=4.0, bias=None, dtype="bfloat16", backend="cpu")
     exact, labels = case.dense()[:2], torch.tensor(case.labels)

@@ -1,17 +1,25 @@
 """The CPU back end, on NumPy views of Paddle's tensors."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle.modes import dtype_name
+from paddle_tp._paddle.tensors import cast, host_view, to_host
 from paddle_tp.kernels.cpu.accumulator import TileAccumulator
+from paddle_tp.kernels.cpu.library import BFLOAT16
 from paddle_tp.kernels.cpu.projection import CpuProjection, RawLogits, Widened
 from paddle_tp.kernels.cpu.softmax import TilePasses
 from paddle_tp.kernels.cpu.sparse import SparseGradient, sample_if_cheaper
-from paddle_tp.kernels.interface import Coefficients, GradientShapes, Logits, Sampling
+from paddle_tp.kernels.interface import (
+    Coefficients,
+    GradientShapes,
+    HeadGradients,
+    Logits,
+    Sampling,
+)
 
 CHUNK_BYTES = 36 * 2**20
 # Each chunk reads the weight twice, and reads and writes its gradient. With fewer tokens than
@@ -33,18 +41,14 @@ class CpuBackend(TilePasses):
         return self
 
     def from_tensor(self, tensor: Tensor) -> np.ndarray:
-        """A view of the tensor's memory. NumPy has no bfloat16, so that shows as uint16."""
-        dtype = np.dtype(dtype_name(tensor).replace("bfloat16", "uint16"))
-        if 0 in tensor.shape:
-            return np.zeros(tensor.shape, dtype)
-        return np.asarray(_Memory(tensor, dtype))
+        return host_view(tensor)
 
     def to_tensor(self, array: np.ndarray | RawLogits) -> Tensor:
         if isinstance(array, RawLogits):
             raw, array = array, self.empty(array.shape)
             raw.make_in(array)
-        if isinstance(array.base, _Memory):
-            return array.base.tensor
+        if (tensor := getattr(array.base, "tensor", None)) is not None:  # a whole `host_view`
+            return tensor
         return paddle.to_tensor(array, place=paddle.CPUPlace())
 
     def chunk_tokens(self, width: int) -> int:
@@ -56,9 +60,9 @@ class CpuBackend(TilePasses):
     def scalar(self, value: float) -> float:
         return value
 
-    def empty(self, shape: tuple[int, ...]) -> np.ndarray:
+    def empty(self, shape: tuple[int, ...], dtype: str = "float32") -> np.ndarray:
         """Allocated by Paddle, so that a gradient goes back to it without a copy."""
-        array = self.from_tensor(paddle.empty(shape, "float32"))
+        array = self.from_tensor(paddle.empty(shape, dtype))
         self.library.prefer_huge_pages(array.ctypes.data, array.nbytes)
         return array
 
@@ -82,7 +86,8 @@ class CpuBackend(TilePasses):
     def accumulator(
         self, projection: CpuProjection, shapes: GradientShapes, counted: int | None = None
     ) -> TileAccumulator:
-        return TileAccumulator(projection, shapes, self.empty)
+        kind = _Bfloat16Accumulator if projection.weight["dtype"] == BFLOAT16 else TileAccumulator
+        return kind(projection, shapes, self.empty)
 
     def sampled_gradient(
         self, logits: Logits, labels: np.ndarray, terms: Coefficients, sampling: Sampling
@@ -90,15 +95,39 @@ class CpuBackend(TilePasses):
         return sample_if_cheaper(self, logits, labels, terms, sampling)
 
 
-class _Memory:
-    """Shows a tensor to NumPy, and keeps it alive for as long as the view."""
+class _Bfloat16Accumulator(TileAccumulator):
+    kernel: CpuBackend
 
-    def __init__(self, tensor: Tensor, dtype: np.dtype) -> None:
-        self.tensor = tensor
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "typestr": dtype.str,
-            "shape": tuple(tensor.shape),
-            "strides": tuple(step * dtype.itemsize for step in tensor.strides),
-        }
+    def finish(self) -> HeadGradients:
+        totals = super().finish()
+        if totals.weight is None:
+            return totals
+        return totals._replace(weight=_WideSum(self.kernel, totals.weight))
+
+
+@dataclass(frozen=True)
+class _WideSum:
+    """The float32 sum of a bfloat16 weight's gradient, as the head's `Unscaled`.
+
+    Paddle's own cast would add a fourteenth to the step's time, and a copy to its memory.
+    """
+
+    backend: CpuBackend
+    values: np.ndarray
+
+    def complete(self) -> None:
+        """No product was put off."""
+
+    def scaled(self, factors: Tensor | None, dtype: str) -> Tensor:
+        factor = 1.0 if factors is None else to_host(factors).item()
+        if dtype != "bfloat16":
+            wide = self.backend.to_tensor(self.values)
+            return cast(wide if factor == 1 else wide.scale_(factor), dtype)
+        rounded = self.backend.empty(self.values.shape, dtype)
+        self.backend.library.consume_as_bfloat16(
+            rounded.ctypes.data, self.values.ctypes.data, rounded.size, factor
+        )
+        return self.backend.to_tensor(rounded)
+
+    def add_to(self, total: Tensor, factors: Tensor | None) -> None:
+        total.add_(self.scaled(factors, "float32"))

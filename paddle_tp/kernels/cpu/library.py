@@ -7,7 +7,7 @@ import importlib.util
 import math
 import os
 import platform
-from ctypes import c_double, c_int, c_int64, c_void_p
+from ctypes import c_double, c_float, c_int, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,7 @@ def load_library(path: str | None = None) -> ctypes.CDLL:
     for name, arguments in {
         "prefer_huge_pages": [c_void_p, c_int64],
         "copy_transposed": [c_void_p, c_int64, c_void_p, c_int64, c_int64, c_int64],
+        "consume_as_bfloat16": [c_void_p, c_void_p, c_int64, c_float],
         "sort_by_column": [c_void_p, c_int64, c_int64, c_void_p, c_void_p],
     }.items():
         getattr(library, name).argtypes, getattr(library, name).restype = arguments, None
