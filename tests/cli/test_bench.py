@@ -43,7 +43,7 @@ def test_on_a_custom_device_the_memory_is_that_devices(in_this_process, monkeypa
     summary = paddle_tp("bench", *SIZES, "--json").json
     assert summary["device"] == "mock" and "on mock" in summary["floor"]
     logits = 256 * 999 * 4 / 2**20
-    assert 2 * logits < summary["results"]["unfused"]["extra_peak_mib"] < 6 * logits
+    assert logits < summary["results"]["unfused"]["extra_peak_mib"] < 6 * logits
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 import paddle_tp as tp
 from paddle_tp._paddle.modes import amp_dtype
 from paddle_tp.kernels.cpu.backend import CpuBackend
-from paddle_tp.kernels.cpu.library import Kernel, Pass
+from paddle_tp.kernels.cpu.library import Kernel, Pass, load_library
 from support import properties, reference
 from support.cases import NAMES, assert_close, check_cross_entropy, random_head, tensor
 
@@ -139,10 +139,17 @@ def autocast(dtype):
         state._amp_level, state._amp_dtype = before
 
 
+@pytest.fixture
+def float32_products(monkeypatch):
+    """bfloat16 products round the logits' gradient, which would hide a rounding of their sum."""
+    monkeypatch.setattr(load_library(), "has_bfloat16", lambda: 0)
+
+
+@pytest.mark.usefixtures("float32_products")
 @pytest.mark.parametrize(("dtype", "reduction"), [("float16", "mean"), ("bfloat16", "none")])
 def test_auto_cast_narrows_the_activations_alone(group, backend, dtype, reduction):
     case = random_head(backend=backend, reduction=reduction)
-    half = case.but(dtype=dtype, weight_dtype="float32")
+    half = case.but(dtype=dtype, weight_dtype="float32", backend="portable")  # an exact weight
     tensors, dense = case.tensors(group), half.dense()
     with autocast(dtype):
         loss = loss_of(case, group, tensors)
@@ -182,6 +189,7 @@ def test_auto_cast_without_promotion_rounds_no_weight_loss_or_id(backend, monkey
     properties.assert_metrics(metrics, case)
 
 
+@pytest.mark.usefixtures("float32_products")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_main_grad_gets_unrounded_gradients_and_hooks_still_fire(group, backend, dtype, reduction):
