@@ -213,6 +213,71 @@ STRICT_BROADCAST = Row(
 
 # Checkpoints and optimizers.
 
+_OPTIMIZER = "paddle.optimizer:Optimizer"
+_DYGRAPH = f"{_FLEET}.meta_optimizers.dygraph_optimizer"
+
+OPTIMIZER_STEP = Row(
+    "an optimizer's step on shards, or after a load",
+    (f"{_OPTIMIZER}._apply_optimize",),
+    trigger=f"{_GUARD[:-1]}; or any load into half-precision weights.",
+    reason="Its state must follow a split or a load, an update that takes norms needs whole "
+    "tensors, and the first steps compare the ranks' replicas.",
+)
+OWN_STEPS = Row(
+    "the refusal of an optimizer with a `step` of its own",
+    (f"{_OPTIMIZER}.*",),
+    trigger=f"{_GUARD[:-1]}; or any load into half-precision weights.",
+    reason="A subclass's `step` may take a shard for the whole, so all are wrapped.",
+)
+OPTIMIZER_WRAPPERS = Row(
+    "shards under fleet's optimizers",
+    (
+        f"{_DYGRAPH}.hybrid_parallel_optimizer:HybridParallelOptimizer.__init__",
+        f"{_DYGRAPH}.dygraph_sharding_optimizer:DygraphShardingOptimizer.__init__",
+        f"{_DYGRAPH}.dygraph_sharding_optimizer:DygraphShardingOptimizerV2.__init__",
+        *SHARD_REFUSALS.targets[:2],
+    ),
+    trigger=_GUARD,
+    reason="An optimizer does not know its wrappers, which hide other ranks' parameters from it.",
+)
+CLIPS = Row(
+    "the dense norm in Paddle's clips",
+    tuple(
+        f"paddle.nn:{clip}.{method}"
+        for method in ("_dygraph_clip", "_pir_clip")
+        for clip in ("ClipGradByGlobalNorm", "ClipGradByNorm")
+    ),
+    trigger=_GUARD,
+    reason="Each rank would clip by the norm of its own shards.",
+)
+PARAMETER_UTILITIES = Row(
+    "shards in `paddle.nn.utils`",
+    tuple(
+        f"paddle.nn.utils:{name}"
+        for name in (
+            "clip_grad_norm_",
+            "parameters_to_vector",
+            "vector_to_parameters",
+            "weight_norm",
+            "spectral_norm",
+        )
+    ),
+    trigger=_GUARD,
+    reason="They would take a shard for the whole. Names that were imported earlier change too.",
+)
+SCALER = Row(
+    "a `GradScaler` on shards",
+    ("paddle.amp:AmpScaler._unscale",),
+    trigger=_GUARD,
+    reason="Only the rank whose shard overflowed would skip the step.",
+)
+PIPELINE_STAGES = Row(
+    "the dense norm of your own `PipelineLayer`",
+    (f"{_FLEET}.meta_parallel:PipelineLayer.__init__",),
+    trigger="`init` on several ranks.",
+    reason="A parameter does not tell that other stages hold the rest of its model.",
+)
+
 # Saving and loading a split model.
 
 _LIBRARIES = ("paddlenlp", "paddleformers", "paddlefleet")

@@ -175,7 +175,8 @@ def to_host_together(tensors: Sequence[Tensor | None]) -> list[Any]:
 
 def host_view(x: Tensor) -> np.ndarray:
     """The memory of a tensor that lies on the host, with no copy. bfloat16 shows as uint16."""
-    dtype = np.dtype(dtype_name(x).replace("bfloat16", "uint16"))
+    name = dtype_name(x)
+    dtype = np.dtype("int8" if name.startswith("float8") else name.replace("bfloat16", "uint16"))
     if 0 in x.shape:
         return np.zeros(x.shape, dtype)
     if not has_data(x):

@@ -51,6 +51,10 @@ def pipeline_losses(model: Any) -> list[Any]:
     return model._loss_fn
 
 
+def stage_count(model: Any) -> int:
+    return model._num_stages
+
+
 def is_last_stage(model: Any) -> bool:
     return bool(model._stage_id == model._num_stages - 1)
 

@@ -35,6 +35,11 @@ def world_group() -> Group | None:
     return check_group(default_group()) if paddle.distributed.is_initialized() else None
 
 
+def stage_group() -> Group | None:
+    hybrid = hybrid_group()
+    return None if hybrid is None else check_group(hybrid.get_pipe_parallel_group())
+
+
 def shard_sizes(total: int, ranks: int) -> list[int]:
     return [total // ranks + (rank < total % ranks) for rank in range(ranks)]
 

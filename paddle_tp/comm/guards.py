@@ -6,6 +6,7 @@ weights. Token slices and shards break both assumptions. The guards are the same
 """
 
 import functools
+import importlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType, SimpleNamespace
@@ -48,6 +49,8 @@ def install(*, on_every_rank: bool = False) -> None:
     if paddle.distributed.get_world_size() == 1:
         return
     data_parallel.watch_data_parallel()
+    # The optimizers' guards build on the ops, which import this module.
+    importlib.import_module("paddle_tp.state.stepping").install(on_every_rank=on_every_rank)
     for row in GUARDS:
         if on_every_rank or row is not table.PIPELINE_ENGINE:
             try:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from paddle import Tensor
@@ -126,6 +126,11 @@ class Placement:
     def is_first_copy(self) -> bool:
         """False where a lower rank of one of `groups` holds the same shard."""
         return all(cut.is_first_copy(cut.group.rank) for cut in self.cuts)
+
+    def behind(self, lead: Sequence[int]) -> "Placement":
+        """That of a tensor with these further axes in front, which are whole."""
+        cuts = tuple(replace(cut, axis=cut.axis + len(lead)) for cut in self.cuts)
+        return Placement((*lead, *self.dense_shape), cuts)
 
     def take(self, dense: Tensor) -> Tensor:
         for axis, own in enumerate(self.ranges):

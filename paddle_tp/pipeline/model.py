@@ -16,6 +16,7 @@ from paddle_tp.comm import guards, token_slices
 from paddle_tp.nn.sharded import layer_group
 from paddle_tp.nn.vocabulary import Head, Table
 from paddle_tp.pipeline.stages import is_first_stage, is_last_stage
+from paddle_tp.state.stepping import watch
 
 
 class PipelineLM(PipelineLayer):
@@ -77,6 +78,7 @@ class PipelineLM(PipelineLayer):
         if head is None and is_last_stage():
             table = built["embedding."] = self.shared_layers["embedding"]
             table.weight.is_firstly_shared = is_first_stage()
+        watch(self)
         # In lists, so that Paddle does not register the layers a second time.
         self._parts = list(built.items())
         self._head = []

@@ -20,7 +20,7 @@ from paddle_tp._paddle.modes import device_type, dtype_name
 from paddle_tp._paddle.optimizers import sharding_reduces_in_backward
 from paddle_tp._paddle.tensors import check_tensor, to_host
 from paddle_tp.comm.agreement import Agreement, share_objects
-from paddle_tp.comm.groups import check_group, tensor_parallel_group, world_group
+from paddle_tp.comm.groups import check_group, stage_group, tensor_parallel_group, world_group
 from paddle_tp.comm.unchecked import is_unchecked
 from paddle_tp.head.api import count_tokens, linear_cross_entropy
 from paddle_tp.head.prepare import Options
@@ -29,7 +29,8 @@ from paddle_tp.kernels.select import select_backend
 from paddle_tp.nn.vocabulary import Head
 from paddle_tp.ops.embedding import check_ids
 from paddle_tp.pipeline.model import PipelineLM
-from paddle_tp.pipeline.stages import is_first_stage, is_last_stage, stage_group
+from paddle_tp.pipeline.stages import is_first_stage, is_last_stage
+from paddle_tp.state.stepping import raise_drift
 
 # Of the loss's options, those that decide which tokens count, and those that define the model.
 _COUNTING = ("ignore_index", "shift", "class_weight")
@@ -251,6 +252,7 @@ class Runner:
         """Checked on all ranks first: an error in mid-schedule would leave stages waiting."""
         model = self._model
         with Agreement(world_group(), f"Runner.{call}", skippable=True):
+            raise_drift(model)
             check_tensor("ids", ids, ("int64", "int32"))
             targets = self._targets(labels, mask)
             if labels.ndim < 2 or not labels.size or ids.size != labels.size:

@@ -4,17 +4,11 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_tp._paddle.groups import Group, hybrid_group
 from paddle_tp._paddle.modes import dtype_name
 from paddle_tp._paddle.tensors import FLOATS, INTEGERS, check_tensor
 from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import Agreement, share_objects
-from paddle_tp.comm.groups import check_group
-
-
-def stage_group() -> Group | None:
-    hybrid = hybrid_group()
-    return None if hybrid is None else check_group(hybrid.get_pipe_parallel_group())
+from paddle_tp.comm.groups import stage_group
 
 
 def is_first_stage() -> bool:

@@ -26,6 +26,7 @@ from paddle_tp.plan.randomness import OwnStream, align_generators
 from paddle_tp.plan.splitting import Splitter, packing_of
 from paddle_tp.plan.styles import PACKINGS, Style, Vocabulary
 from paddle_tp.state.libraries import adapt_saving
+from paddle_tp.state.stepping import watch
 
 Model = TypeVar("Model", bound=Layer)
 
@@ -108,6 +109,7 @@ def parallelize(
         changes.commit()
         carry_into_backward()
         guards.install()
+        watch(model)
     return model
 
 

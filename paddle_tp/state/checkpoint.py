@@ -7,27 +7,24 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import paddle
 import paddle.distributed as dist
+from paddle import Tensor
 
-from paddle_tp._paddle.checkpoints import require_distributed_checkpoints, write_metadata
+from paddle_tp._paddle.checkpoints import write_metadata
+from paddle_tp._paddle.groups import hybrid_group
+from paddle_tp._paddle.modes import device_type, is_eager_parameter
+from paddle_tp._paddle.optimizers import check_storable, innermost
+from paddle_tp._paddle.tensors import to_host
 from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.groups import world_group
 from paddle_tp.comm.placement import Placement
+from paddle_tp.comm.random_streams import random_states, set_random_states
 from paddle_tp.state import shards
-from paddle_tp.state.entries import (
-    Entry,
-    Names,
-    assign,
-    host_copy,
-    local_entries,
-    match,
-)
+from paddle_tp.state.entries import Entry, Names, assign, local_entries, match
 from paddle_tp.state.folder import (
     commit,
     current_subfolder,
@@ -37,7 +34,6 @@ from paddle_tp.state.folder import (
     seal,
     verify,
 )
-from paddle_tp.state.generators import job_layout, random_states, set_random_states
 from paddle_tp.state.optimizer import (
     PREFIX,
     is_power,
@@ -46,6 +42,7 @@ from paddle_tp.state.optimizer import (
     scheduler_state,
     set_scheduler_state,
 )
+from paddle_tp.state.stepping import catch_up
 
 _READ_ATTEMPTS = 5  # each after a save by another job has replaced what was being read
 
@@ -76,12 +73,13 @@ def save_checkpoint(
     world = world_group()
     with ExitStack() as undo:
         with Agreement(world, "save_checkpoint"):
-            require_distributed_checkpoints()
-            folder, entries = Path(folder), local_entries(model)
+            folder, entries = Path(folder), _entries(model, optimizer)
+            parameters = {k: x.tensor for k, x in entries.items() if is_eager_parameter(x.tensor)}
+            frozen = [name for name, p in parameters.items() if p.stop_gradient]
             slots = optimizer_entries(optimizer, entries, undo)
             once = {id(entry.tensor): name for name, entry in reversed(slots.items())}
             entries |= {name: slots[name] for name in reversed(once.values())}
-            index = {"extra": dict(extra or {}), "scheduler": None, "layout": job_layout()}
+            index = {"extra": dict(extra or {}), "scheduler": None, "layout": _job_layout()}
             if (scheduler := scheduler_of(optimizer)) is not None:
                 # ReduceOnPlateau keeps its best metric as it came, which may be NumPy's number.
                 text = json.dumps(scheduler_state(scheduler), default=lambda x: x.item())
@@ -92,7 +90,11 @@ def save_checkpoint(
         with Agreement(world, "save_checkpoint: end"), ExitStack() as held:
             with Agreement(world, "save_checkpoint: lock"):
                 name = held.enter_context(drafting(folder)).name if dist.get_rank() == 0 else None
-            names, listings = zip(*share_objects([name, listing], world), strict=True)
+            names, listings, frozens = zip(
+                *share_objects([name, listing, frozen], world), strict=True
+            )
+            if optimizer is not None:
+                index["frozen"] = sorted({name for own in frozens for name in own})
             draft = folder / names[0]
             with Agreement(world, "save_checkpoint: write"):
                 index["tensors"] = tensors = shards.dense_tensors(listings)
@@ -109,8 +111,8 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Load what `save_checkpoint` wrote on any layout. All ranks must call it.
 
-    Each rank reads its shards into host memory and verifies their checksums before any changes
-    its model. On the layout that saved, the random states and dropout streams are restored too.
+    All files are verified before any rank changes its model, which then happens one tensor at a
+    time. On the layout that saved, the random states and dropout streams are restored too.
 
     Args:
         folder: the checkpoint's folder, which may be read-only.
@@ -125,36 +127,25 @@ def load_checkpoint(
             damaged, or the checkpoint does not fit the model or the optimizer.
     """
     world = world_group()
-    with ExitStack() as undo:
-        with Agreement(world, "load_checkpoint"):
-            require_distributed_checkpoints()
-            folder, entries = Path(folder), local_entries(model)
-            entries |= optimizer_entries(optimizer, entries, undo)
-        stored = _read_latest(folder, entries, Names.of(model, entries, world))
-        with Agreement(world, "load_checkpoint: assign"):
-            if (scheduler := scheduler_of(optimizer)) is not None:
-                if stored.index["scheduler"] is None:
-                    raise ValueError(
-                        f"The optimizer has a learning-rate schedule, and {folder} has none."
-                    )
-                undo.callback(set_scheduler_state, scheduler, scheduler_state(scheduler))
-                set_scheduler_state(scheduler, stored.index["scheduler"])
-            assign(stored.matches, lambda name: host_copy(*stored.shards.pop(name)), undo)
-            if stored.random_states is not None:
-                undo.callback(set_random_states, model, random_states(model))
-                set_random_states(model, stored.random_states)
-        undo.pop_all()
-    return stored.index["extra"]
+    with Agreement(world, "load_checkpoint"):
+        folder, entries = Path(folder), _entries(model, optimizer)
+    ours = Names.of(model, entries, world)
+    # A reader takes no lock, so it starts again if a save removes the files under it.
+    for _ in range(_READ_ATTEMPTS - 1):
+        before = current_subfolder(folder)
+        try:
+            return _load(folder, model, optimizer, entries, ours)
+        except ValueError:
+            if not any(share_objects(current_subfolder(folder) != before, world)):
+                raise
+    return _load(folder, model, optimizer, entries, ours)
 
 
-@dataclass(frozen=True)
-class _Stored:
-    """This rank's part of a checkpoint, verified and in host memory."""
-
-    index: dict[str, Any]
-    matches: list[tuple[Entry, list[str]]]
-    shards: dict[str, tuple[np.ndarray, str]]  # with the stored dtype
-    random_states: dict[str, Any] | None
+def _entries(model: paddle.nn.Layer, optimizer: Any) -> dict[str, Entry]:
+    entries = local_entries(model)
+    if optimizer is not None:
+        check_storable(optimizer)
+    return entries
 
 
 def _write(
@@ -186,54 +177,82 @@ def _write(
     return sealed
 
 
-def _read_latest(folder: Path, entries: Mapping[str, Entry], ours: Names) -> _Stored:
-    """A reader takes no lock, so it starts again if a save removes the files under it."""
-    for _ in range(_READ_ATTEMPTS - 1):
-        before = current_subfolder(folder)
-        try:
-            return _read(folder, entries, ours)
-        except ValueError:
-            if not any(share_objects(current_subfolder(folder) != before, world_group())):
-                raise
-    return _read(folder, entries, ours)
-
-
-def _read(folder: Path, entries: Mapping[str, Entry], ours: Names) -> _Stored:
+def _load(
+    folder: Path, model: paddle.nn.Layer, optimizer: Any, entries: Mapping[str, Entry], ours: Names
+) -> dict[str, Any]:
     world = world_group()
-    with Agreement(world, "load_checkpoint: read") as agreement, naming("load", folder):
-        index = read_index(folder)
-        agreement.same(**{"The checkpoint": index["folder"]})
-        subfolder, tensors = folder / index["folder"], index["tensors"]
-        names = ours.stored([name for name in tensors if not name.startswith(PREFIX)])
-        slots = ours.stored([name for name in tensors if name.startswith(PREFIX)], PREFIX)
-        names |= {name: stored for name, stored in slots.items() if name in ours.known}
-        shapes = {name: tensors[stored][0] for name, stored in names.items()}
-        own = {name: stored for name, stored in names.items() if name in entries}
-        wanted = {stored: entries[name] for name, stored in own.items()}
-        # Format 1 holds just one shard of NAdam's and RAdam's powers, of which one entry is read.
-        powers = [name for name in own if index["format"] == 1 and is_power(name)]
-        for name in powers:
-            corner = Placement((1,) * len(shapes[name]), ())
-            wanted[own[name]] = Entry(entries[name].tensor, corner)
-            shapes[name] = entries[name].placement.dense_shape
-        matches = match(entries, ours.known, shapes)
-        values, verified = shards.read_shards(subfolder, index, wanted)
-        for name in powers:
-            values[own[name]] = np.full(entries[name].tensor.shape, values[own[name]].flat[0])
-        states = None
-        if index["layout"] == job_layout():
-            verify(path := subfolder / _random_file(), index)
-            with naming("read", path):
-                states = json.loads(path.read_bytes())
-            verified.add(path.name)
-    # The ranks share out the files that none of them needs, so that any damage is reported.
-    done = {name for own_names in share_objects(sorted(verified), world) for name in own_names}
-    with Agreement(world, "load_checkpoint: verify"):
-        for name in sorted(set(index["files"]) - done)[dist.get_rank() :: dist.get_world_size()]:
-            verify(subfolder / name, index)
-    found = {name: (values[s], tensors[s][1]) for name, s in own.items() if s in values}
-    filled = [(entry, names) for entry, names in matches if names[0] in found]  # not mere padding
-    return _Stored(index, filled, found, states)
+    with ExitStack() as undo:
+        with Agreement(world, "load_checkpoint: read") as agreement, naming("load", folder):
+            index = read_index(folder)
+            agreement.same(**{"The checkpoint": index["folder"]})
+            subfolder, tensors = folder / index["folder"], index["tensors"]
+            names = ours.stored([name for name in tensors if not name.startswith(PREFIX)])
+            slots = ours.stored([name for name in tensors if name.startswith(PREFIX)], PREFIX)
+            stateful = {name[len(PREFIX) :].rpartition("/")[0] for name in slots}
+            frozen = set(index.get("frozen", ()))
+            entries = {**entries, **optimizer_entries(optimizer, entries, undo, stateful, frozen)}
+            names |= {name: stored for name, stored in slots.items() if name in entries}
+            shapes = {name: tensors[stored][0] for name, stored in names.items()}
+            wanted = {stored: entries[name] for name, stored in names.items() if name in entries}
+            # Format 1 holds just one shard of NAdam's and RAdam's powers, and one entry is read.
+            powers = {name for name in names if index["format"] == 1 and is_power(name)}
+            for name in powers:
+                corner = Placement((1,) * len(shapes[name]), ())
+                wanted[names[name]] = Entry(entries[name].tensor, corner)
+                shapes[name] = entries[name].placement.dense_shape
+            matches = match(entries, ours.known | set(entries), shapes)
+            reader = shards.Reader(subfolder, index, wanted)
+            states = None
+            if index["layout"] == _job_layout():
+                verify(path := subfolder / _random_file(), index)
+                with naming("read", path):
+                    states = json.loads(path.read_bytes())
+                reader.verified.add(path.name)
+        # The ranks share out the files that none of them needs, so that any damage is reported.
+        done = {name for own in share_objects(sorted(reader.verified), world) for name in own}
+        with Agreement(world, "load_checkpoint: verify"), naming("load", folder):
+            for name in sorted(set(index["files"]) - done)[
+                dist.get_rank() :: dist.get_world_size()
+            ]:
+                verify(subfolder / name, index)
+            _load_schedule(optimizer, index["scheduler"], folder, undo)
+
+        def shard(name: str) -> Tensor:
+            values = reader.read(names[name])
+            if name in powers:
+                return paddle.full(entries[name].tensor.shape, to_host(values).item(), values.dtype)
+            return values
+
+        with Agreement(world, "load_checkpoint: assign"), naming("load", folder):
+            assign(matches, shard, undo)
+            if states is not None:
+                undo.callback(set_random_states, model, random_states(model))
+                set_random_states(model, states)
+        undo.pop_all()
+    if optimizer is not None:
+        catch_up(innermost(optimizer), masters=False)
+    return index["extra"]
+
+
+def _load_schedule(optimizer: Any, state: Any, folder: Path, undo: ExitStack) -> None:
+    if (scheduler := scheduler_of(optimizer)) is not None:
+        if state is None:
+            raise ValueError(f"The optimizer has a learning-rate schedule, and {folder} has none.")
+        undo.callback(set_scheduler_state, scheduler, scheduler_state(scheduler))
+        set_scheduler_state(scheduler, state)
+
+
+def _job_layout() -> dict[str, Any]:
+    """What must be unchanged for a rank's random states to mean the same in another job."""
+    degrees = {}
+    if (hybrid := hybrid_group()) is not None:
+        topology = hybrid.topology()
+        degrees = {axis: topology.get_dim(axis) for axis in topology.get_hybrid_group_names()}
+    return {
+        "device": device_type(),
+        "ranks": dist.get_world_size(),
+        "degrees": [[axis, degree] for axis, degree in degrees.items() if degree > 1],
+    }
 
 
 def _random_file() -> str:

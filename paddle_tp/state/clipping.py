@@ -1,28 +1,38 @@
-"""The gradient norm of a whole model, wherever its parts are."""
+"""Clipping by the dense model's norm: our own function, and what runs in place of Paddle's."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_tp._checks import number
-from paddle_tp._paddle.groups import Group, hybrid_group
-from paddle_tp._paddle.modes import dtype_name, is_tensor
-from paddle_tp._paddle.tensors import cast
-from paddle_tp.comm import transport
-from paddle_tp.comm.agreement import Agreement, share_objects
-from paddle_tp.comm.groups import check_group, tensor_parallel_group, world_group
-from paddle_tp.comm.placement import Placement, placement_of
-from paddle_tp.state.gradients import (
-    entries_of,
-    gradient_of,
-    mean_over,
+from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.modes import dtype_name, has_data, is_tensor
+from paddle_tp._paddle.optimizers import (
+    merged_rows,
+    sharding_reduces_in_backward,
+    squared_norm,
+    stored_rows,
+)
+from paddle_tp._paddle.tensors import FLOATS, cast, to_host
+from paddle_tp.comm import guards, transport
+from paddle_tp.comm.agreement import Agreement, checksum, share_objects
+from paddle_tp.comm.groups import stage_group, tensor_parallel_group, world_group
+from paddle_tp.ops.matmul import widen
+from paddle_tp.state.norms import (
+    as_rows,
+    dense_norm,
+    groups_of,
+    meet,
     norm_of,
     replica_groups,
-    replicas_differ,
-    scale_,
+    scalar,
 )
+
+Pairs: TypeAlias = list[tuple[Tensor, Tensor]]  # parameters and their gradients
 
 
 @paddle.no_grad()
@@ -55,80 +65,189 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float | Non
     if strangers := [type(p).__name__ for p in given if not is_tensor(p)]:
         raise TypeError(f"parameters must hold Tensors, got a {strangers[0]}.")
     clipped = [p for p in {id(p): p for p in given}.values() if getattr(p, "need_clip", True)]
-    cut_over = {group.id: group for p in clipped for group in _groups(p)}.values()
+    tensor = tensor_parallel_group()
+    for p in clipped if tensor is None and world_group() else ():
+        if getattr(p, "is_distributed", False) and not groups_of(p):
+            raise ValueError(
+                f"{p.name} is_distributed, but its layer names no group, and fleet has no "
+                "tensor-parallel group."
+            )
+    cut_over = {group.id: group for p in clipped for group in groups_of(p)}.values()
     shared_out, differing = {}, []
     for axis, group in replica_groups().items():
         # There fleet's optimizer does not average, and a loop may log the norm on one rank.
         data_alone = axis == "data" and group.nranks == paddle.distributed.get_world_size()
-        if any(_meet(group, other) for other in cut_over):
+        if any(meet(group, other) for other in cut_over):
             shared_out[axis] = group  # its ranks hold different shards, not replicas
-        elif not (data_alone and max_norm is None) and replicas_differ(clipped, axis, group):
+        elif not (data_alone and max_norm is None) and _replicas_differ(clipped, axis, group):
             differing.append(group)
     found = {id(p): gradient_of(p) for p in clipped}
     norms = {key: _local_norm(x, differing, max_norm is not None) for key, x in found.items()}
-    norm = _dense_norm(clipped, norms)
+    norm = dense_norm(clipped, norms, tensor, stage_group())
     for axis, group in shared_out.items():
         _check_equal(norm, axis, group)
     gradients = [x for x in found.values() if x is not None]
     if max_norm is not None:
-        limit = paddle.full([], max_norm, "float64")
-        factor = paddle.where(norm <= limit, paddle.ones_like(norm), limit / norm)
-        for gradient in gradients:
-            scale_(gradient, factor)
+        _scale(gradients, _factor(norm, max_norm))
+    return _narrowed(norm, gradients)
+
+
+@paddle.no_grad()
+def clip_by_global_norm(
+    pairs: Pairs, max_norm: float, tensor: Group | None, stages: Group | None
+) -> Pairs:
+    """`ClipGradByGlobalNorm`. Like that, it works in place and does not average over replicas."""
+    clipped = [(p, x) for p, x in pairs if _has_entries(x) and getattr(p, "need_clip", True)]
+    local = {id(p): _quick_norm(x) for p, x in clipped}
+    norm = dense_norm([p for p, _ in clipped], local, tensor, stages)
+    _scale([x for _, x in clipped], _factor(norm, max_norm))
+    return [(p, x) for p, x in pairs if x is not None]
+
+
+@paddle.no_grad()
+def clip_by_own_norm(shard: Tensor, gradient: Tensor, max_norm: float) -> Tensor:
+    """`ClipGradByNorm` of one shard's gradient. One all-gather for each of its groups."""
+    filled = _has_entries(gradient)
+    norm = dense_norm(
+        [shard], {id(shard): _quick_norm(gradient) if filled else scalar(0)}, None, None
+    )
+    if filled:
+        gradient = gradient if gradient.is_selected_rows() else gradient.clone()
+        _scale([gradient], _factor(norm, max_norm))
+    return gradient
+
+
+@paddle.no_grad()
+def clip_as_paddle(
+    parameters: Sequence[Tensor],
+    tensor: Group | None,
+    stages: Group | None,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """`paddle.nn.utils.clip_grad_norm_`, which ignores `need_clip` and adds 1e-6 to the norm."""
+    if norm_type not in (1, 2, math.inf):
+        raise ValueError(f"For a model in shards, norm_type must be 1, 2 or inf, got {norm_type}.")
+    held = {id(p): p for p in parameters}
+    found = {key: x for key, p in held.items() if (x := gradient_of(p)) is not None}
+    local = dict.fromkeys(held, scalar(0))
+    local |= {key: norm_of(entries_of(x), norm_type) for key, x in found.items()}
+    norm = dense_norm(list(held.values()), local, tensor, stages, norm_type)
+    if error_if_nonfinite and not np.isfinite(to_host(norm)):
+        raise RuntimeError("The gradients' norm is non-finite, and error_if_nonfinite is set.")
+    _scale(found.values(), (float(max_norm) / (norm + 1e-6)).clip(max=1.0))
+    return _narrowed(norm, found.values())
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """`main_grad`, or else `grad`. None if there is none, or it has no entries."""
+    found = [x for x in (getattr(parameter, "main_grad", None), parameter.grad) if _has_entries(x)]
+    for x in found:
+        if x.is_dist() or x.is_sparse() or dtype_name(x) not in FLOATS:
+            raise ValueError(
+                f"The gradient of {parameter.name} is auto-parallel, COO, CSR or complex. Only "
+                "real dense gradients and those of sparse embeddings can be clipped."
+            )
+    if len(found) > 1 and not _adds_nothing(*found):
+        raise ValueError(
+            f"{parameter.name} has both a main_grad and a grad, and an optimizer would use only "
+            "one. Wrap the model in fleet's MixPrecisionLayer, which collects both in main_grad."
+        )
+    return found[0] if found else None
+
+
+def entries_of(gradient: Tensor) -> Tensor:
+    """The gradient's entries, or a sparse one's that are not zero, in at least float32."""
+    return widen(merged_rows(gradient) if gradient.is_selected_rows() else gradient)
+
+
+def _has_entries(gradient: Tensor | None) -> bool:
+    return gradient is not None and has_data(gradient) and 0 not in gradient.shape
+
+
+def _quick_norm(gradient: Tensor) -> Tensor:
+    """In one kernel, as Paddle's own clips take it."""
+    return cast(squared_norm(entries_of(gradient)), "float64").reshape([]).sqrt()
+
+
+def _factor(norm: Tensor, max_norm: float) -> Tensor:
+    limit = scalar(max_norm)
+    return paddle.where(norm <= limit, paddle.ones_like(norm), limit / norm)
+
+
+def _scale(gradients: Iterable[Tensor], factor: Tensor) -> None:
+    """Multiply in place. Half precision is rounded once, after a product in float32."""
+    for gradient in gradients:
+        target = stored_rows(gradient) if gradient.is_selected_rows() else gradient
+        wide = widen(target)
+        target.copy_(cast(wide * cast(factor, dtype_name(wide)), dtype_name(target)), False)
+
+
+def _narrowed(norm: Tensor, gradients: Iterable[Tensor]) -> Tensor:
     return norm if any(dtype_name(x) == "float64" for x in gradients) else cast(norm, "float32")
 
 
-def _dense_norm(parameters: Sequence[Tensor], local: Mapping[int, Tensor]) -> Tensor:
-    """Norms, not their squares, travel between ranks, so that float64 cannot overflow either."""
-    tensor, hybrid = tensor_parallel_group(), hybrid_group()
-    stages = hybrid and check_group(hybrid.get_pipe_parallel_group())
-    near = set(tensor.ranks) if tensor else set()
-    first = tensor is None or tensor.rank == 0
-    own: list[Tensor] = []  # what this rank alone counts in its tensor group
-    repeated: list[Tensor] = []  # parameters that are divided over a part of that group
-    far: dict[tuple[int, ...], list[Tensor]] = {}  # and over groups that reach beyond it
-    for p in parameters:
-        groups = _groups(p)
-        if not all(near.issuperset(group.ranks) for group in groups):
-            far.setdefault(tuple(group.id for group in groups), []).append(p)
-        elif groups and math.prod(group.nranks for group in groups) < len(near):
-            repeated.append(p)
-        elif (groups or _is_fleets_shard(p, tensor) or first) and _counts(p):
-            own.append(local[id(p)])
-    for alike in far.values():
-        norm = _combined([local[id(p)] for p in alike if _counts(p, stages is not None)])
-        for group in _groups(alike[0]):
-            if stages and _meet(group, stages):
-                raise ValueError(f"{alike[0].name} is divided over ranks of several stages.")
-            norm = _over(norm, group)
-        own += [norm] if first else []
-    norm = _combined(own)
-    if tensor and repeated:
-        norm = _over_with_copies(norm, repeated, local, tensor)
-    elif tensor:
-        norm = _over(norm, tensor)
-    return _over(norm, stages) if stages else norm
+def _local_norm(gradient: Tensor | None, replicas: Sequence[Group], store_mean: bool) -> Tensor:
+    """That of the replicas' mean. Fleet's optimizer averages inside `step`, too late for a norm.
 
-
-def _over_with_copies(
-    norm: Tensor, repeated: Sequence[Tensor], local: Mapping[int, Tensor], tensor: Group
-) -> Tensor:
-    """`_over`, together with parameters of which several ranks of the group hold each shard.
-
-    `is_firstly_shared` may leave one copy of each shard, all of them, or, on a later pipeline
-    stage, none. So the ranks also tell whether they count, and the squares are divided by that.
+    If the mean is stored, fleet then finds equal gradients, and its average changes nothing.
     """
-    counts = [_counts(p) for p in repeated]
-    norms = [local[id(p)] if _counts(p) else _scalar(0) for p in repeated]
-    row = paddle.stack([norm, *norms, *map(_scalar, counts)])
-    table, size = transport.start_stack(row, tensor).wait(), len(repeated)
-    shards = paddle.stack([_scalar(_distinct_shards(placement_of(p))) for p in repeated])
-    copies = table[:, 1 + size :].sum(0).clip(min=1) / shards
-    return _combined([norm_of(table[:, 0]), norm_of(table[:, 1 : 1 + size] / copies.sqrt())])
+    if gradient is None:
+        return scalar(0)
+    entries = entries_of(gradient)
+    if replicas and not gradient.is_selected_rows():  # sparse ones are equal, or were refused
+        for group in replicas:
+            entries = transport.start_all_reduce(
+                entries / group.nranks, group, overwrite=True
+            ).wait()
+        if store_mean:
+            gradient.copy_(cast(entries, dtype_name(gradient)), False)
+    return norm_of(entries)
+
+
+def _replicas_differ(parameters: Sequence[Tensor], axis: str, group: Group) -> bool:
+    """Whether the gradients still differ within any group of this axis. The same on all ranks."""
+    with Agreement(world_group(), f"clip_grad_norm_: {axis}"):
+        gradients = [gradient_of(p) for p in parameters]
+        present = [x for x in gradients if x is not None]
+        own = [None if x is None else list(x.shape) for x in gradients]
+        fingerprint = _fingerprint(present)
+        if axis == "sharding" and sharding_reduces_in_backward():
+            raise ValueError(
+                "With fleet's sharding communication overlapped, a rank holds only a part of the "
+                "averaged gradient. Clip with the optimizer's ClipGradByGlobalNorm instead."
+            )
+        if axis == "sharding" and any(map(guards.is_reduced_to_owner, parameters)):
+            raise ValueError(
+                "The sharding optimizer's reduce_gradients has left each rank the averaged "
+                "gradient of only some parameters. Clip before it, or leave it to step()."
+            )
+        if experts := [p.name for p in parameters if getattr(p, "no_sync", False)]:
+            raise ValueError(
+                f"{experts[0]} is marked no_sync, and there is no telling which ranks hold the "
+                "same expert. Clip a mixture of experts with its own library's function."
+            )
+    lists, fingerprints = zip(*share_objects([own, fingerprint], group), strict=True)
+    differ = len(set(fingerprints)) > 1
+    with Agreement(world_group(), f"clip_grad_norm_: {axis}, compared") as agreement:
+        agreement.tell(int(differ))
+        if any(other != own for other in lists):
+            raise ValueError(
+                f"The ranks of fleet's {axis} group have gradients for different parameters, as "
+                "under sharding stages 2 and 3, or when some leave a parameter unused. Clip with "
+                "the optimizer's ClipGradByGlobalNorm instead."
+            )
+        if differ and (axis == "sep" or any(x.is_selected_rows() for x in present)):
+            raise ValueError(
+                f"The gradients differ over fleet's {axis} group. Those of sparse embeddings, and "
+                "all in a sep group, must be reduced before they are clipped."
+            )
+    return any(told for (told,) in agreement.told)
 
 
 def _check_equal(norm: Tensor, axis: str, group: Group) -> None:
-    norms = share_objects(float(norm), group)
+    norms = share_objects(float(to_host(norm)), group)
     with Agreement(world_group(), "clip_grad_norm_: norms"):
         if max(norms) > min(norms) * (1 + 1e-5):
             raise ValueError(
@@ -138,60 +257,24 @@ def _check_equal(norm: Tensor, axis: str, group: Group) -> None:
             )
 
 
-def _counts(parameter: Tensor, heed_mark: bool = True) -> bool:
-    placement = placement_of(parameter)
-    marked = heed_mark and not getattr(parameter, "is_firstly_shared", True)
-    return not marked and (placement is None or placement.is_first_copy)
+def _adds_nothing(main: Tensor, plain: Tensor) -> bool:
+    """Whether `plain` is what a loop leaves behind that moves or copies it into `main` itself."""
+    values = to_host(entries_of(plain))
+    return not values.any() or np.array_equal(to_host(entries_of(main)), values, equal_nan=True)
 
 
-def _is_fleets_shard(parameter: Tensor, tensor: Group | None) -> bool:
-    """Fleet's layers mark a shard, but not its group, which is taken to be the tensor group."""
-    if not getattr(parameter, "is_distributed", False):
-        return False
-    if tensor is None and paddle.distributed.get_world_size() > 1:
-        raise ValueError(
-            f"{parameter.name} is_distributed, but fleet has no tensor-parallel group, and only "
-            "paddle_tp's layers record a group of their own."
-        )
-    return True
+def _fingerprint(gradients: Sequence[Tensor]) -> int:
+    """Equal for equal gradients. A sum weighted by position tells x from -x, as no norm can."""
+    sums = [paddle.zeros([], "float64")]
+    for gradient in gradients:
+        # Not the merged rows, which a GPU adds up in no fixed order.
+        x = widen(stored_rows(gradient) if gradient.is_selected_rows() else gradient)
+        rows = as_rows(x)
+        line = (rows * _weights(rows.shape[1], x)).sum(1)
+        sums.append(cast((line * _weights(rows.shape[0], x)).sum(), "float64"))
+    ids = [x.rows() for x in gradients if x.is_selected_rows()]
+    return checksum(to_host(paddle.stack(sums)).tobytes() + repr(ids).encode())
 
 
-def _groups(parameter: Tensor) -> list[Group]:
-    return [] if (placement := placement_of(parameter)) is None else placement.groups
-
-
-def _distinct_shards(placement: Placement | None) -> int:
-    cuts = () if placement is None else placement.cuts
-    return math.prod(sum(map(cut.is_first_copy, range(cut.group.nranks))) for cut in cuts)
-
-
-def _meet(group: Group, other: Group) -> bool:
-    """Whether they share another rank than this one."""
-    return len(set(group.ranks) & set(other.ranks)) > 1
-
-
-def _local_norm(gradient: Tensor | None, replicas: Sequence[Group], store_mean: bool) -> Tensor:
-    """That of the replicas' mean. Fleet's optimizer averages inside `step`, too late for a norm.
-
-    If the mean is stored, fleet then finds equal gradients, and its average changes nothing.
-    """
-    if gradient is None:
-        return _scalar(0)
-    entries = entries_of(gradient)
-    if replicas and not gradient.is_selected_rows():  # sparse ones are equal, or were refused
-        entries = mean_over(entries, replicas)
-        if store_mean:
-            gradient.copy_(cast(entries, dtype_name(gradient)), False)
-    return norm_of(entries)
-
-
-def _combined(norms: Sequence[Tensor]) -> Tensor:
-    return norm_of(paddle.stack(list(norms))) if norms else _scalar(0)
-
-
-def _over(norm: Tensor, group: Group) -> Tensor:
-    return norm_of(transport.start_stack(norm.reshape([1]), group).wait())
-
-
-def _scalar(value: float) -> Tensor:
-    return paddle.full([], float(value), "float64")
+def _weights(count: int, like: Tensor) -> Tensor:
+    return cast(paddle.arange(1, count + 1), dtype_name(like)).cos()

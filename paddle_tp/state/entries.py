@@ -1,22 +1,34 @@
 """A model's tensors under their dense names, and how stored values find their way into them."""
 
+import functools
+import hashlib
+import math
+import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import IO
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
-from paddle_tp._paddle.checkpoints import WRAPPER_PREFIX, unwrap_model
-from paddle_tp._paddle.groups import Group, hybrid_group
+from paddle_tp._paddle.checkpoints import WRAPPER_PREFIX
+from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import dtype_name, has_data, is_eager_parameter
-from paddle_tp._paddle.tensors import cast
+from paddle_tp._paddle.tensors import cast, host_view, on_device, to_host
+from paddle_tp._paddle.wrappers import is_pipe, unwrap
 from paddle_tp.comm.agreement import share_objects
-from paddle_tp.comm.groups import check_group
+from paddle_tp.comm.groups import stage_group
 from paddle_tp.comm.placement import Placement, placement_of
 from paddle_tp.nn.sharded import layer_group, placements_of
+from paddle_tp.state.stepping import note_load
+
+BACKUP_BYTES = 64 << 20  # of the values that a load replaces, so many stay in memory
+_SPARE_BYTES = 2 << 30  # what the others must leave free on the disk of temporary files
 
 
 @dataclass(frozen=True)
@@ -25,15 +37,14 @@ class Entry:
     placement: Placement
     # Under sharding with `split_param`, `tensor` is a slice of the flattened, zero-padded shard.
     flat_offset: int | None = None
+    is_new: bool = False  # made for this load, and dropped if it fails
 
 
 def local_entries(model: paddle.nn.Layer) -> dict[str, Entry]:
     """This rank's parameters and buffers, under the names that they have on every layout."""
-    if not isinstance(model, paddle.nn.Layer):
-        raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}.")
-    given, model = model, unwrap_model(model)
+    given, model = model, unwrap(model)
     parts = model.named_parts() if hasattr(model, "named_parts") else {"": model}
-    if isinstance(given, PipelineLayer) and "" in parts and given.get_num_virtual_stages() > 1:
+    if is_pipe(given) and "" in parts and given.get_num_virtual_stages() > 1:
         raise ValueError(
             "An interleaved PipelineLayer names its parameters by layout. Build it as a "
             "paddle_tp.pipeline.PipelineLM, whose names do not change."
@@ -60,8 +71,7 @@ def local_entries(model: paddle.nn.Layer) -> dict[str, Entry]:
 
 def stages_of(model: paddle.nn.Layer) -> Group | None:
     """The group over whose ranks the model's layers are spread, if they are."""
-    piped = any(isinstance(layer, PipelineLayer) for layer in model.sublayers(include_self=True))
-    return check_group(hybrid_group().get_pipe_parallel_group()) if piped else None
+    return stage_group() if any(map(is_pipe, model.sublayers(include_self=True))) else None
 
 
 @dataclass(frozen=True)
@@ -79,7 +89,7 @@ class Names:
         first = {id(entry.tensor): name for name, entry in reversed(list(entries.items()))}
         own = {
             name: first[id(x)]
-            for name, x in paddle.nn.Layer.state_dict(unwrap_model(model)).items()
+            for name, x in paddle.nn.Layer.state_dict(unwrap(model)).items()
             if id(x) in first and not (name in entries and entries[name].tensor is x)
         }
         known: set[str] = set()
@@ -132,32 +142,80 @@ def match(
 def assign(
     matches: Sequence[tuple[Entry, list[str]]], shard: Callable[[str], Tensor], undo: ExitStack
 ) -> None:
-    """Set each tensor to `shard(name)`. Closing `undo` puts the old values back.
+    """Set each tensor to `shard(name)`, one at a time. Closing `undo` puts the old values back.
 
-    Those wait in host memory. `set_value` copies a Tensor to where its target lies, which for
-    Adam's powers of beta is the host even on a GPU; an array would move the target.
+    An optimizer's master weights follow at its next step. `set_value` copies a Tensor to where its
+    target lies, which for Adam's powers of beta is the host even on a GPU; an array would move it.
     """
+    backup = _Backup()
     for entry, names in matches:
         if 0 in entry.tensor.shape:
             continue
-        value, *others = (cast(shard(name), dtype_name(entry.tensor)) for name in names)
-        for name, other in zip(names[1:], others, strict=True):
-            if not np.array_equal(value.numpy(), other.numpy(), equal_nan=True):
+        if not entry.is_new and has_data(entry.tensor):
+            undo.callback(backup.restore, entry.tensor, backup.keep(entry.tensor))
+        digests = set()
+        for name in names:
+            value = cast(shard(name), dtype_name(entry.tensor))
+            if len(names) > 1:
+                digests.add(hashlib.sha256(host_values(value)).digest())
+            if len(digests) > 1:
                 raise ValueError(
                     f"{names[0]} and {name} are one tied tensor in the model, but are stored "
                     "with different values."
                 )
-        undo.callback(entry.tensor.set_value, host_copy(entry.tensor))
-        entry.tensor.set_value(value)
+            if name == names[-1]:
+                entry.tensor.set_value(value)
+            del value  # before the next is read
+        note_load(entry.tensor, undo)
 
 
-def host_copy(x: Tensor | np.ndarray, dtype: str = "") -> Tensor:
-    """NumPy holds float8 as integers, so an array needs the `dtype` of the tensor it came from."""
-    if not isinstance(x, np.ndarray):
-        x, dtype = x.numpy(), dtype_name(x)
-    if dtype.startswith("float8"):
-        return host_copy(x.reshape(-1)).view(dtype).reshape(list(x.shape))
-    return paddle.to_tensor(x, place=paddle.CPUPlace())
+def host_copy(x: Tensor | np.ndarray) -> Tensor:
+    if isinstance(x, np.ndarray):
+        return paddle.to_tensor(x, place=paddle.CPUPlace())
+    host_view(result := host_empty(x.shape, dtype_name(x)))[...] = host_values(x)
+    return result
+
+
+def host_empty(shape: Sequence[int], dtype: str) -> Tensor:
+    with on_device("cpu"):
+        return paddle.empty(list(shape), dtype)
+
+
+def host_values(x: Tensor) -> np.ndarray:
+    """For reading, in C order. A tensor that lies so on the host is not copied."""
+    return host_view(x) if x.place.is_cpu_place() and x.is_contiguous() else to_host(x)
+
+
+class _Backup:
+    """Old values. Beyond the first few they wait in a temporary file, if its disk has room."""
+
+    def __init__(self) -> None:
+        self._room = BACKUP_BYTES
+
+    @functools.cached_property
+    def _file(self) -> IO[bytes]:
+        weakref.finalize(self, (file := tempfile.TemporaryFile()).close)  # noqa: SIM115
+        return file
+
+    def keep(self, x: Tensor) -> Tensor | int:
+        """A copy, or where the values start in the file."""
+        size = math.prod(x.shape) * x.element_size()
+        if (
+            size <= self._room
+            or shutil.disk_usage(tempfile.gettempdir()).free < size + _SPARE_BYTES
+        ):
+            self._room -= size
+            return host_copy(x)
+        start = self._file.seek(0, os.SEEK_END)
+        host_values(x).tofile(self._file)
+        return start
+
+    def restore(self, x: Tensor, kept: Tensor | int) -> None:
+        if isinstance(kept, int):
+            self._file.seek(kept)
+            kept = host_empty(x.shape, dtype_name(x))
+            self._file.readinto(host_view(kept).reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+        x.set_value(kept)
 
 
 def _check_plain(name: str, x: Tensor) -> None:

@@ -1,27 +1,33 @@
 """A checkpoint's folder: its index, its checksums, and the atomic change to a new checkpoint.
 
 `checkpoint.json` names the subfolder that holds the files. A save fills a new subfolder and then
-replaces the index, so a save that dies leaves the last checkpoint. Savers take turns by a lock.
+replaces the index, so a save that dies leaves the last checkpoint.
+
+Savers take turns by a lock, but nothing is lost without one. A save begins by creating the file
+that will become its index, and whoever removes a subfolder deletes that file first. From then on
+the subfolder either is named by the index already, or can never be.
 """
 
+import errno
+import fcntl
 import hashlib
 import json
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-import filelock
+from typing import IO, Any
 
 FORMAT = 2
 INDEX = "checkpoint.json"
 LOCK = "checkpoint.lock"
 LOCK_SECONDS = 600  # the other ranks wait meanwhile, and their collective gives up after 1800
 _SUBFOLDER = re.compile(r"state-[0-9a-f]{32}")
+_UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
 class StorageError(ValueError, OSError):
@@ -71,32 +77,38 @@ def verify(path: Path, index: Mapping[str, Any]) -> None:
 
 def seal(path: Path) -> tuple[int, str]:
     """Flush a file that was just written to the disk, and return its size and checksum."""
-    _sync(path)
+    sync(path)
     return path.stat().st_size, _sha256(path)
+
+
+def sync(path: Path) -> None:
+    """Flush a file or a folder to the disk, where the file system can."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
 def drafting(folder: Path) -> Iterator[Path]:
     """Hold the folder's lock, and a new subfolder that is removed unless it was committed."""
     _own_index(folder)  # before anything is created beside a stranger's file
-    lock, draft = filelock.FileLock(folder / LOCK), folder / f"state-{uuid.uuid4().hex}"
-    with naming("save into", folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=LOCK_SECONDS)
-        except filelock.Timeout:
-            raise StorageError(
-                f"Another save has held {folder / LOCK} for {LOCK_SECONDS} seconds."
-            ) from None
-    try:
-        with naming("create", draft):
+    draft = folder / f"state-{uuid.uuid4().hex}"
+    with ExitStack() as stack:
+        with naming("save into", folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            _lock(stack.enter_context((folder / LOCK).open("ab")))
+            sync(folder)  # an older checkpoint may go only once the index is on the disk
+            for remains in _subfolders(folder):
+                _discard(remains)
+            stack.callback(_discard, draft)
+            _next_index(draft).touch()
             draft.mkdir()
         yield draft
-    finally:
-        with suppress(ValueError):  # an index that cannot be read might name the draft
-            if (_own_index(folder) or {}).get("folder") != draft.name:
-                shutil.rmtree(draft, ignore_errors=True)
-        lock.release()
 
 
 def commit(draft: Path, index: Mapping[str, Any], sealed: Mapping[str, Any]) -> None:
@@ -105,17 +117,56 @@ def commit(draft: Path, index: Mapping[str, Any], sealed: Mapping[str, Any]) -> 
     digests = {name: digest for name, (_, digest) in sealed.items()}
     index = {"format": FORMAT, **index, "folder": draft.name, "files": sizes, "sha256": digests}
     with naming("write", folder / INDEX):
-        _check_sizes(draft, sizes)
         index = json.loads(json.dumps(index))  # as a reader will see it
-        (draft / INDEX).write_text(json.dumps(index | {"checksum": _checksum(index)}), "utf-8")
-        for path in (draft / INDEX, draft, folder):
-            _sync(path)
-        (draft / INDEX).replace(folder / INDEX)
-        _sync(folder)
+        try:
+            with _next_index(draft).open("r+", encoding="utf-8") as file:
+                json.dump(index | {"checksum": _checksum(index)}, file)
+            _check_sizes(draft, sizes)
+            for path in (_next_index(draft), draft, folder):
+                sync(path)
+            _next_index(draft).replace(folder / INDEX)
+        except FileNotFoundError:
+            raise StorageError(
+                f"Another save into {folder} has begun since this one did, and has cancelled it."
+            ) from None
+        sync(folder)
     with suppress(OSError):  # the next save removes what is left
-        for old in folder.iterdir():
-            if old != draft and _SUBFOLDER.fullmatch(old.name):
-                shutil.rmtree(old, ignore_errors=True)
+        for old in _subfolders(folder):
+            if not _next_index(old).exists():
+                _discard(old)
+
+
+def _lock(file: IO[bytes]) -> None:
+    """The lock ends when the file is closed, or its process dies."""
+    deadline = time.monotonic() + LOCK_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.05)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            return None
+    raise StorageError(f"Another save has held {file.name} for {LOCK_SECONDS} seconds.")
+
+
+def _next_index(subfolder: Path) -> Path:
+    return subfolder.with_name(f".{subfolder.name}.json")
+
+
+def _subfolders(folder: Path) -> set[Path]:
+    """Also those of which only the next index was made."""
+    names = (path.name.removeprefix(".").removesuffix(".json") for path in folder.iterdir())
+    return {folder / name for name in names if _SUBFOLDER.fullmatch(name)}
+
+
+def _discard(subfolder: Path) -> None:
+    """Remove it, unless it is the checkpoint. An index that cannot be read might name it."""
+    with suppress(OSError):
+        _next_index(subfolder).unlink(missing_ok=True)
+        if (_own_index(subfolder.parent) or {}).get("folder") != subfolder.name:
+            shutil.rmtree(subfolder, ignore_errors=True)
 
 
 def _own_index(folder: Path) -> dict[str, Any] | None:
@@ -154,11 +205,3 @@ def _sha256(path: Path) -> str:
         while chunk := file.read(1 << 20):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

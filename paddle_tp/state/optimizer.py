@@ -1,47 +1,66 @@
 """An optimizer's state under the dense model's names, and its learning-rate schedule."""
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from paddle import Tensor
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
-from paddle_tp._paddle.optimizers import (
-    forgetter_of_new_slots,
-    optimizer_slots,
-    parameter_slices,
-    unwrap_optimizer,
-)
+from paddle_tp._paddle import optimizers
 from paddle_tp.comm.placement import Placement
 from paddle_tp.state.entries import Entry
+from paddle_tp.state.stepping import catch_up
 
 PREFIX = "optimizer/"
 _RESTART = ("T_cur", "T_i")  # the state that CosineAnnealingWarmRestarts' state dict leaves out
 
 
 def optimizer_entries(
-    optimizer: Any, entries: Mapping[str, Entry], undo: ExitStack
+    optimizer: Any,
+    entries: Mapping[str, Entry],
+    undo: ExitStack,
+    stored: Collection[str] | None = None,
+    frozen: Collection[str] = (),
 ) -> dict[str, Entry]:
     """What this rank's optimizer keeps for `entries`, named `optimizer/PARAMETER/KIND`.
 
-    State that does not exist before the first step is created. Closing `undo` drops it again.
+    State that does not exist before the first step is created. For a load, `stored` names the
+    parameters that have state in the checkpoint. Any other loses its state, if it is frozen now or
+    was `frozen` then. Closing `undo` takes both back.
     """
     if optimizer is None:
         return {}
-    plain, slices = unwrap_optimizer(optimizer)[0], parameter_slices(optimizer)
-    inside = {id(entry.tensor) for entry in entries.values()}
-    if outside := [p.name for p, _, _ in slices if id(p) not in inside]:
+    plain, slices = optimizers.innermost(optimizer), optimizers.parameter_slices(optimizer)
+    names: dict[int, list[str]] = {}
+    for name, entry in entries.items():
+        names.setdefault(id(entry.tensor), []).append(name)
+    if outside := [p.name for p, _, _ in slices if id(p) not in names and not p.stop_gradient]:
         raise ValueError(f"The optimizer trains parameters outside the model: {outside[:3]}.")
-    undo.callback(forgetter_of_new_slots(plain))
-    slots = optimizer_slots(plain, [given for _, given, _ in slices])
-    trained = {id(p): (given, offset) for p, given, offset in slices}
+    catch_up(plain)
+    undo.callback(optimizers.slot_restorer(plain))
+    found: dict[int, dict[str, Entry]] = {}
+    for p, given, offset in (each for each in slices if id(each[0]) in names):
+        old = optimizers.slots_of(plain, given)
+        if stored is None:
+            stateful = old or any(optimizers.pending_slots(plain, given)) or not p.stop_gradient
+        else:
+            skipped = p.stop_gradient or any(name in frozen for name in names[id(p)])
+            stateful = any(name in stored for name in names[id(p)]) or not skipped
+        if stateful:
+            optimizers.create_slots(plain, [given])
+        else:
+            optimizers.drop_slots(plain, given)
+        placement = entries[names[id(p)][0]].placement
+        found[id(p)] = {
+            kind: replace(_slot(kind, x, placement, given, offset), is_new=kind not in old)
+            for kind, x in optimizers.slots_of(plain, given).items()
+        }
     return {
-        f"{PREFIX}{name}/{kind}": _slot(kind, x, entry.placement, *trained[id(entry.tensor)])
+        f"{PREFIX}{name}/{kind}": slot
         for name, entry in entries.items()
-        if id(entry.tensor) in trained
-        for kind, x in slots[entry.tensor.name].items()
+        for kind, slot in found.get(id(entry.tensor), {}).items()
     }
 
 
@@ -51,7 +70,7 @@ def is_power(name: str) -> bool:
 
 
 def scheduler_of(optimizer: Any) -> LRScheduler | None:
-    rate = None if optimizer is None else unwrap_optimizer(optimizer)[2]
+    rate = None if optimizer is None else optimizers.rate_of(optimizer)
     return rate if isinstance(rate, LRScheduler) else None
 
 
@@ -84,14 +103,11 @@ def _slot(kind: str, x: Tensor, parameter: Placement, given: Tensor, offset: int
     """A slot is divided as its parameter is, behind any leading axes, or is a single number."""
     shape = list(x.shape)
     lead = len(shape) - len(given.shape)
-    # Adam's powers of beta and ASGD's count are single numbers, even for a shard of one entry.
-    counts = shape == [1] and (kind.endswith("_pow_acc") or kind == "m")
-    if not counts and lead >= 0 and shape[lead:] == list(given.shape):
+    if not optimizers.is_counter(kind, x) and lead >= 0 and shape[lead:] == list(given.shape):
         if lead == 0:
             return Entry(x, parameter, offset)
         if offset is None:
-            cuts = tuple(dataclasses.replace(cut, axis=cut.axis + lead) for cut in parameter.cuts)
-            return Entry(x, Placement((*shape[:lead], *parameter.dense_shape), cuts))
+            return Entry(x, parameter.behind(shape[:lead]))
     if (parameter.cuts or offset is not None) and shape not in ([], [1]):
         raise ValueError(
             f"The optimizer's {kind} has shape {shape} for a shard of shape {list(given.shape)}, "

@@ -6,32 +6,34 @@ rank whose disk fails would leave the others waiting. They also take only one bl
 a rank, and the loader brings whole files onto the GPU. Nothing here communicates.
 """
 
+import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-import paddle
+from paddle import Tensor
 
-from paddle_tp._paddle.checkpoints import StoredBlock, read_metadata
-from paddle_tp._paddle.modes import dtype_name
-from paddle_tp.state.blocks import (
-    blocks_of,
-    flat_span,
-    from_shard,
-    moved,
-    overlap,
-    region,
-    to_shard,
+from paddle_tp._paddle.checkpoints import (
+    StoredArray,
+    StoredBlock,
+    locate_arrays,
+    read_metadata,
+    write_arrays,
 )
-from paddle_tp.state.entries import Entry, host_copy
+from paddle_tp._paddle.modes import dtype_name
+from paddle_tp._paddle.tensors import host_view
+from paddle_tp.comm.placement import Block
+from paddle_tp.state.entries import Entry, host_empty, host_values
 from paddle_tp.state.folder import StorageError, naming, seal, verify
 
 METADATA = "0.metadata"
-FILE_BYTES = 1 << 30  # a file passes through host memory whole; only a larger block exceeds this
+FILE_BYTES = 1 << 30  # a rank checks all of a file that it needs; only a larger block exceeds this
+PIECE_BYTES = 16 << 20  # a block is written and read in so many at a time, or else row by row
+Box: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]  # an offset and a shape
 
 
 @dataclass
@@ -50,7 +52,7 @@ def listing(entries: Mapping[str, Entry]) -> dict[str, Any]:
             "blocks": [[b.dense_offset, b.shape] for b in blocks_of(entry)],
             "slice": None
             if entry.flat_offset is None
-            else [repr(entry.placement.ranges), *flat_span(entry)],
+            else [repr(entry.placement.ranges), *_flat_span(entry)],
         }
         for name, entry in entries.items()
     }
@@ -137,50 +139,149 @@ def write_file(
 ) -> tuple[int, str]:
     """Returns the file's size and checksum."""
     with naming("write", path):
-        values = {}
-        for name, offset, shape in blocks:
-            (own,) = (b for b in blocks_of(entries[name]) if b.dense_offset == offset)
-            values[name] = host_copy(np.array(to_shard(entries[name])[region(own.offset, shape)]))
-        paddle.save(values, str(path))
+        arrays = {b.name: functools.partial(_values_of, entries[b.name], b) for b in blocks}
+        write_arrays(path, arrays, PIECE_BYTES)
         return seal(path)
 
 
-def read_shards(
-    subfolder: Path, index: Mapping[str, Any], wanted: Mapping[str, Entry]
-) -> tuple[dict[str, np.ndarray], set[str]]:
-    """The values of each wanted entry, by stored name, and the files that were verified."""
-    metadata = subfolder / METADATA
-    verify(metadata, index)
-    blocks = {name: blocks_of(entry) for name, entry in wanted.items()}
-    with naming("read", metadata):
-        copies = {
-            file: [
-                (stored, own, *common)
-                for stored in held
-                for own in blocks.get(stored.name, ())
-                if (common := overlap((stored.offset, stored.shape), (own.dense_offset, own.shape)))
-            ]
-            for file, held in read_metadata(metadata).items()
+def _values_of(entry: Entry, block: StoredBlock) -> np.ndarray:
+    (own,) = (b for b in blocks_of(entry) if b.dense_offset == block.offset)
+    shard = host_values(entry.tensor)
+    if entry.flat_offset is not None:  # the rest of this array is never touched, and costs nothing
+        (start, stop), flat = _flat_span(entry), shard
+        shard = np.empty(entry.placement.shape, flat.dtype)
+        shard.reshape(-1)[start:stop] = flat[: stop - start]
+    return shard[(*_region(own.offset, block.shape), ...)]
+
+
+class Reader:
+    """Finds and verifies the stored parts of some entries, and then reads one entry at a time."""
+
+    def __init__(
+        self, subfolder: Path, index: Mapping[str, Any], wanted: Mapping[str, Entry]
+    ) -> None:
+        """`wanted` goes by the stored names."""
+        self._wanted, self._tensors = wanted, index["tensors"]
+        # A box of a stored array, and its offset in the shard.
+        self._parts: dict[str, list[tuple[Path, StoredArray, Box, tuple[int, ...]]]] = {
+            name: [] for name in wanted
         }
-        if strangers := sorted(set(copies) - set(index["files"])):
+        self.verified = {METADATA}
+        verify(metadata := subfolder / METADATA, index)
+        with naming("read", metadata):
+            files = read_metadata(metadata)
+        if strangers := sorted(set(files) - set(index["files"]), key=str):
             raise StorageError(f"{metadata} is damaged: it names the files {strangers[:3]}.")
-    shards: dict[str, np.ndarray] = {}
-    filled: Counter[str] = Counter()
-    needed = [file for file in copies if copies[file]]
-    for file in needed:
-        verify(path := subfolder / file, index)
+        blocks = {name: blocks_of(entry) for name, entry in wanted.items()}
+        for file, held in files.items():
+            with naming("read", metadata):
+                overlaps = [
+                    (stored, own, common)
+                    for stored in held
+                    for own in blocks.get(stored.name, ())
+                    if (common := _overlap(stored[1:], (own.dense_offset, own.shape)))
+                ]
+            if overlaps:
+                self._locate(subfolder / file, index, overlaps)
+        for name, parts in self._parts.items():
+            found = sum(math.prod(shape) for _, _, (_, shape), _ in parts)
+            if found != sum(math.prod(block.shape) for block in blocks[name]):
+                raise StorageError(f"{metadata} is damaged: its blocks do not make up {name}.")
+
+    def read(self, name: str) -> Tensor:
+        """The entry's values, on the host, in their stored dtype."""
+        entry = self._wanted[name]
+        flat = entry.flat_offset is not None
+        shape = entry.tensor.shape if flat else entry.placement.shape
+        values = host_view(result := host_empty(shape, self._tensors[name][1]))
+        shard = np.empty(entry.placement.shape, values.dtype) if flat else values
+        for path, array, (start, sizes), offset in self._parts[name]:
+            with naming("read", path):
+                _read_box(path, array, start, shard[(*_region(offset, sizes), ...)])
+        if flat:
+            first, stop = _flat_span(entry)
+            values[: stop - first], values[stop - first :] = shard.reshape(-1)[first:stop], 0
+        return result
+
+    def _locate(
+        self, path: Path, index: Mapping[str, Any], overlaps: list[tuple[StoredBlock, Block, Box]]
+    ) -> None:
+        verify(path, index)
+        self.verified.add(path.name)
         with naming("read", path):
-            values = paddle.load(str(path), return_numpy=True)
-            for (name, offset, shape), own, start, sizes in copies[file]:
-                if values[name].shape != shape:
-                    raise StorageError(f"{path} and {metadata} disagree on the shape of {name}.")
-                if name not in shards:
-                    shards[name] = np.empty(wanted[name].placement.shape, values[name].dtype)
-                source = region(moved(start, offset, [0] * len(start)), sizes)
-                target = region(moved(start, own.dense_offset, own.offset), sizes)
-                shards[name][target] = values[name][source]
-                filled[name] += math.prod(sizes)
-    for name in wanted:
-        if filled[name] != sum(math.prod(block.shape) for block in blocks[name]):
-            raise StorageError(f"{metadata} is damaged: its blocks do not make up {name}.")
-    return {name: from_shard(wanted[name], x) for name, x in shards.items()}, {METADATA, *needed}
+            arrays = locate_arrays(path)
+            for (name, offset, shape), own, (start, sizes) in overlaps:
+                size = math.prod(shape) * host_empty([1], self._tensors[name][1]).element_size()
+                if (arrays[name].shape, arrays[name].size) != (shape, size):
+                    raise StorageError(f"{path} and {METADATA} disagree on the size of {name}.")
+                box = _moved(start, offset, [0] * len(start)), sizes
+                target = _moved(start, own.dense_offset, own.offset)
+                self._parts[name].append((path, arrays[name], box, target))
+
+
+def _read_box(path: Path, array: StoredArray, start: Sequence[int], target: np.ndarray) -> None:
+    """Fill `target` from the box of its shape that begins at `start`."""
+    shape, start, target = array.shape or (1,), start or (0,), np.atleast_1d(target)
+    if array.fortran_order:
+        shape, start, target = shape[::-1], start[::-1], target.T
+    row_bytes, inside = array.size // shape[0], _region(start[1:], target.shape[1:])
+    piece = np.empty((min(max(1, PIECE_BYTES // row_bytes), len(target)), *shape[1:]), target.dtype)
+    with path.open("rb") as file:
+        file.seek(array.start + start[0] * row_bytes)
+        for top in range(0, len(target), len(piece)):
+            rows = piece[: len(target) - top]
+            if file.readinto(rows.reshape(-1).view(np.uint8).data) != rows.nbytes:
+                raise StorageError(f"{path} is damaged: it ends too early.")
+            target[top : top + len(rows)] = rows[(slice(None), *inside)]
+
+
+def blocks_of(entry: Entry) -> list[Block]:
+    """The boxes of the dense tensor that it holds, less empty ones. `offset` is in the shard."""
+    blocks = [block for block in entry.placement.blocks if all(block.shape)]
+    if entry.flat_offset is None:
+        return blocks
+    return [
+        Block(common[1], _moved(common[0], block.offset, block.dense_offset), common[0])
+        for box in _boxes(entry.placement.shape, *_flat_span(entry))
+        for block in blocks
+        if (common := _overlap(box, (block.offset, block.shape)))
+    ]
+
+
+def _overlap(first: Box, second: Box) -> Box | None:
+    low = tuple(map(max, first[0], second[0]))
+    ends = zip(low, *first, *second, strict=True)
+    shape = tuple(min(a + m, b + n) - start for start, a, m, b, n in ends)
+    return (low, shape) if all(size > 0 for size in shape) else None
+
+
+def _moved(point: Sequence[int], origin: Sequence[int], to: Sequence[int]) -> tuple[int, ...]:
+    return tuple(p - a + b for p, a, b in zip(point, origin, to, strict=True))
+
+
+def _region(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(offset, shape, strict=True))
+
+
+def _flat_span(entry: Entry) -> tuple[int, int]:
+    """The slice's start and stop in the flattened shard, without the padding."""
+    size, start = math.prod(entry.placement.shape), entry.flat_offset or 0
+    return min(start, size), min(start + entry.tensor.shape[0], size)
+
+
+def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """Entries `start` to `stop` in row-major order: a row's end, whole rows, a row's beginning."""
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, inside = divmod(start, row)
+        if not shape:
+            yield (), ()
+            return
+        if not inside and (rows := (stop - start) // row):
+            yield (index, *[0] * len(shape[1:])), (rows, *shape[1:])
+            start += rows * row
+            continue
+        end = min(stop - index * row, row)
+        for offset, sizes in _boxes(shape[1:], inside, end):
+            yield (index, *offset), (1, *sizes)
+        start = index * row + end

@@ -17,8 +17,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from paddle_tp.state.folder import _sync as sync
-from paddle_tp.state.folder import naming
+from paddle_tp.state.folder import naming, sync
 
 STEM, CONFIG = "model", "config.json"
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)  # NumPy, and so safetensors, knows the name from here on

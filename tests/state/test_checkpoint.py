@@ -13,9 +13,12 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, get_rng_state_trac
 from paddle.optimizer import lr
 
 from paddle_tp import nn, pipeline
+from paddle_tp._paddle.optimizers import slots_of
+from paddle_tp.comm.placement import placement_of
 from paddle_tp.state import shards
 from support.cases import assert_close, numbers
-from support.training import build, distributed, from_all, snapshot, step
+from support.plugin import counting
+from support.training import build, distributed, from_all, snapshot, step, varied
 
 DATA = Path(__file__).parents[1] / "data"
 SCHEDULES = {
@@ -171,6 +174,116 @@ def test_a_stored_checkpoint_from_three_ranks_opens(version):
         assert_close(value, np.array(expected[name]), what=name)
 
 
+@pytest.mark.on(1, 3, "device2")
+def test_format_2_opens_with_every_kind_of_tensor_and_is_written_again(folder):
+    """Two ranks saved it. Each tensor counts up, from the length of its kind or else from 1."""
+
+    def check(x, start, placement=None):
+        shape = placement.dense_shape if placement and x.shape == placement.shape else x.shape
+        dense = paddle.to_tensor((np.arange(np.prod(shape)) + start).reshape(shape) % 101.0)
+        expected = placement.take(dense) if placement and x.shape == placement.shape else dense
+        np.testing.assert_array_equal(numbers(x), expected.numpy())
+
+    for source in (DATA / "checkpoint-format-2-varied", folder):
+        model, optimizer = varied()
+        model.frozen.weight.stop_gradient = True
+        nn.load_checkpoint(source, model, optimizer)
+        for x in model.state_dict().values():
+            check(x, 1, placement_of(x))
+        slots = [(p, *slot) for p in model.parameters() for slot in slots_of(optimizer, p).items()]
+        assert len(slots) == 9
+        for p, kind, x in slots:
+            check(x, len(kind), placement_of(p))
+        nn.save_checkpoint(folder, model, optimizer)
+
+
+@pytest.mark.on(1, 2)
+def test_format_2_opens_with_the_slices_of_split_param():
+    """Two sharding ranks saved it after the first of these steps."""
+    (model, optimizer), (resumed, its) = build(45), build(45)
+    shapes = {name: x.shape for name, x in nn.dense_state_dict(model).items()}
+    start = {name: np.cos(np.arange(np.prod(s))).reshape(s) for name, s in shapes.items()}
+    nn.load_dense_state_dict(model, start)
+    for _ in range(2):
+        step(model, optimizer)
+    nn.load_checkpoint(DATA / "checkpoint-format-2-sliced", resumed, its)
+    step(resumed, its)
+    for p, expected in zip(resumed.parameters(), model.parameters(), strict=True):
+        assert_close(p, numbers(expected), 1e-4)
+
+
+@pytest.mark.on(1, 2, "sharding2")
+@pytest.mark.parametrize("thawed", ["before the load", "after the load"])
+def test_frozen_parameters_keep_their_state_or_their_lack_of_it(folder, thawed):
+    def make():
+        model, optimizer = build()
+        return model, distributed(optimizer) if dist.get_world_size() > 1 else optimizer
+
+    def freeze(model, *frozen):
+        for index, p in enumerate(model.parameters()):
+            p.stop_gradient = index in frozen
+
+    (model, optimizer), (resumed, its) = make(), make()
+    freeze(model, 2)  # this one never gets any state
+    step(model, optimizer)
+    freeze(model, 0, 2)
+    nn.save_checkpoint(folder, model, optimizer)
+    step(resumed, its)
+    freeze(resumed, *((0, 2) if thawed == "after the load" else ()))
+    nn.load_checkpoint(folder, resumed, its)
+    for each in ((model, optimizer), (resumed, its)):
+        freeze(each[0])
+        step(*each)
+    assert_same(resumed, model)
+
+
+@pytest.mark.on(1, 2, "device2")
+@pytest.mark.parametrize("loader", ["checkpoint", "dense", "dense, then a save"])
+def test_master_weights_follow_a_load(folder, loader):
+    class Plain(paddle.optimizer.SGD):
+        supports_shards = True
+
+        def _append_optimize_op(self, block, pair):  # as the GPU's kernel, which a CPU lacks
+            master = self._master_weights[pair[0].name]
+            master.set_value(master - pair[1].astype("float32"))
+            pair[0].set_value(master.astype("bfloat16"))
+
+    def train(size):
+        for p in model.parameters():
+            p.grad = paddle.full(p.shape, size).astype("bfloat16")
+        optimizer.step()
+
+    model, optimizer = build(dtype="bfloat16", optimizer=Plain, multi_precision=True)
+    other, before = build(dtype="bfloat16")[0], snapshot(model)
+    train(2**-12)
+    masters = [x.clone() for x in optimizer._master_weights.values()]
+    nn.load_dense_state_dict(model, nn.dense_state_dict(model))
+    train(0)
+    for x, expected in zip(optimizer._master_weights.values(), masters, strict=True):
+        assert_close(x, numbers(expected), 0)  # the same weights again cost them no digits
+    if loader == "checkpoint":
+        nn.save_checkpoint(folder, other)
+        nn.load_checkpoint(folder, model)
+    else:
+        nn.load_dense_state_dict(model, nn.dense_state_dict(other))
+    if loader.endswith("save"):
+        nn.save_checkpoint(folder, model, optimizer)
+        nn.load_checkpoint(folder, model, optimizer)
+    train(0)
+    assert snapshot(model) == snapshot(other) != before
+
+
+@pytest.mark.on("device1")
+def test_a_save_and_a_load_need_no_device_memory_and_read_each_byte_once(folder):
+    model, optimizer = build(2048)
+    step(model, optimizer)
+    size = sum(map(len, snapshot(model, optimizer)[0]))
+    for function in (nn.save_checkpoint, nn.load_checkpoint):
+        with counting() as costs:
+            function(folder, model, optimizer)
+        assert costs.peak_bytes < 2048 and 0.99 * size < costs.read_bytes <= size
+
+
 @pytest.mark.on(1, 2, "sharding2")
 def test_format_1_opens_with_nadams_uneven_powers_and_two_wrappers():
     """Two ranks saved it after these two steps, inside MixPrecisionLayer and fleet's wrapper."""
@@ -304,9 +417,9 @@ def test_each_block_is_written_once_into_files_of_bounded_size(folder, monkeypat
     assert from_all(repr(snapshot(again))) == from_all(repr(snapshot(model)))
 
 
-def test_paddles_own_loader_reads_the_files():
-    subfolder = next((DATA / "checkpoint-format-2").glob("state-*"))
-    nn.load_checkpoint(subfolder.parent, model := build()[0])
+def test_paddles_own_loader_reads_the_files(folder):
+    nn.save_checkpoint(folder, model := build()[0])
+    subfolder = next(folder.glob("state-*"))
     state = {name: paddle.zeros_like(x) for name, x in model.state_dict().items()}
     with pytest.MonkeyPatch.context() as patch:
         if not paddle.is_compiled_with_cuda():  # it moves whatever it reshards to a GPU

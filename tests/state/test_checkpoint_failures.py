@@ -1,8 +1,12 @@
 """Damage, failing disks and rival savers never give wrong weights, nor lose a good checkpoint."""
 
+import errno
+import fcntl
+import hashlib
 import itertools
 import json
 import os
+import pickle
 import random
 import re
 import shutil
@@ -12,23 +16,21 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import filelock
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
 
 from paddle_tp import nn
+from paddle_tp.state import entries, shards
 from paddle_tp.state import folder as folders
 from support.training import build, from_all, on_first_rank, snapshot, step
 
 pytestmark = pytest.mark.on(1, 2)
 FORMAT_1 = Path(__file__).parents[1] / "data" / "checkpoint-format-1"
 STEPS = [
-    (filelock.FileLock, "acquire"),
+    (fcntl, "flock"),
     (os, "fsync"),
-    (paddle, "load"),
-    (paddle, "save"),
     (paddle, "set_rng_state"),
     (paddle.Tensor, "set_value"),
     (paddle.optimizer.Optimizer, "_add_accumulator"),
@@ -175,11 +177,12 @@ def test_a_failure_at_any_step_of_a_save_leaves_one_whole_checkpoint(folder):
             met.update(fired)
             if not fired:
                 break
-    assert met >= {"acquire", "fsync", "iterdir", "mkdir", "open", "replace", "save"}
+    assert met >= {"flock", "fsync", "iterdir", "mkdir", "open", "replace"}
 
 
 @pytest.mark.slow
-def test_a_failure_at_any_step_of_a_load_changes_nothing(folder):
+def test_a_failure_at_any_step_of_a_load_changes_nothing(folder, monkeypatch):
+    monkeypatch.setattr(entries, "BACKUP_BYTES", 60)  # so that some old values wait on the disk
     saved, met = trained(2), set()
     nn.save_checkpoint(folder, *saved)
     for victim, steps in zip(range(dist.get_world_size()), (0, 1), strict=False):
@@ -197,7 +200,7 @@ def test_a_failure_at_any_step_of_a_load_changes_nothing(folder):
             met.update(fired := from_all(fired)[victim])
             if not fired:
                 break
-    assert met >= {"_add_accumulator", "load", "open", "set_rng_state", "set_value"}
+    assert met >= {"_add_accumulator", "open", "set_rng_state", "set_value"}
 
 
 @pytest.mark.on(2)
@@ -263,18 +266,97 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(folder):
 def test_a_save_gives_up_on_a_lock_that_is_never_released(folder, monkeypatch):
     monkeypatch.setattr(folders, "LOCK_SECONDS", 0.01)
     nn.save_checkpoint(folder, model := build()[0])
-    rival = filelock.FileLock(folder / "checkpoint.lock")
-    on_first_rank(lambda: bool(rival.acquire()))
-    with pytest.raises(ValueError, match="Another save has held"):
-        nn.save_checkpoint(folder, model)
-    rival.release()
+    with (folder / "checkpoint.lock").open() as rival:
+        on_first_rank(lambda: fcntl.flock(rival, fcntl.LOCK_EX))
+        with pytest.raises(ValueError, match="Another save has held"):
+            nn.save_checkpoint(folder, model)
 
 
-def test_a_load_starts_again_when_a_save_replaces_its_files(folder, monkeypatch):
+def refusing(code):
+    def refuse(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    return refuse
+
+
+@pytest.mark.on(1)
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS])
+def test_a_file_system_without_locks_or_flushes_saves_and_loses_nothing(folder, monkeypatch, code):
+    monkeypatch.setattr(fcntl, "flock", refusing(code))
+    monkeypatch.setattr(os, "fsync", refusing(errno.EINVAL))
+    folder.mkdir()
+    (folder / "checkpoint.lock").write_text("1\nanother-host\n")  # the marker of a job that died
+    models, model = {name: build()[0] for name in ("old", "first", "second")}, build()[0]
+    calls, outcomes = itertools.count(), set()
+
+    def save(name):
+        return failure_of(nn.save_checkpoint, folder, models[name], None, {"name": name})
+
+    def interrupted(function, nth):
+        def wrapper(*args, **kwargs):
+            if next(calls) == nth:
+                assert save("second") is None
+                fired.append(nth)
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    for nth in itertools.count() if code == errno.ENOSYS else [12]:
+        assert save("old") is None
+        calls, fired = itertools.count(), []
+        with pytest.MonkeyPatch.context() as patch:  # a rival saves before each step in turn
+            for name in ("iterdir", "mkdir", "open", "replace", "touch", "unlink"):
+                patch.setattr(Path, name, interrupted(getattr(Path, name), nth))
+            failure = save("first")
+        name = nn.load_checkpoint(folder, model)["name"]
+        assert snapshot(model) == snapshot(models[name])
+        assert name == "second" if failure else name != "old"
+        outcomes.add((name, failure is None))
+        if not fired:
+            break
+    assert ("second", False) in outcomes
+
+
+@pytest.mark.on(1)
+def test_saves_that_die_in_a_row_leave_two_subfolders_at_most(folder):
+    nn.save_checkpoint(folder, model := build()[0], extra={"step": 1})
+    for _ in range(5):
+        with folders.drafting(folder) as draft:
+            shutil.copytree(folder, folder.with_name("at death"))
+        shutil.rmtree(folder)
+        folder.with_name("at death").rename(folder)
+        assert draft.is_dir() and len(list(folder.glob("state-*"))) == 2
+    assert nn.load_checkpoint(folder, model) == {"step": 1}
+    nn.save_checkpoint(folder, model)
+    assert len(list(folder.iterdir())) == 3  # the index, the lock and one subfolder
+
+
+@pytest.mark.parametrize("name", ["0.metadata", "0_0.distcp"])
+def test_a_file_that_names_a_function_is_refused_and_runs_nothing(folder, name):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    def replace():
+        index = folders.read_index(folder)
+        (folder / index["folder"] / name).write_bytes(data := pickle.dumps({"x": Call()}))
+        index["files"][name], index["sha256"][name] = len(data), hashlib.sha256(data).hexdigest()
+        checksum = hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
+        (folder / "checkpoint.json").write_text(json.dumps(index | {"checksum": checksum}))
+
+    nn.save_checkpoint(folder, model := build()[0])
+    on_first_rank(replace)
+    with pytest.raises(ValueError, match=rf"{name}: It names posix.mkdir"):
+        nn.load_checkpoint(folder, model)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("stage", ["__init__", "read"])
+def test_a_load_starts_again_when_a_save_replaces_its_files(folder, monkeypatch, stage):
     old, new, model = (build()[0] for _ in range(3))
     nn.save_checkpoint(folder / "new", new, extra={"step": 2})
     nn.save_checkpoint(folder / "live", old, extra={"step": 1})
-    load = paddle.load
+    load = getattr(shards.Reader, stage)
 
     def replaced_first(*args, **kwargs):
         monkeypatch.undo()
@@ -282,7 +364,7 @@ def test_a_load_starts_again_when_a_save_replaces_its_files(folder, monkeypatch)
         return load(*args, **kwargs)
 
     paths = folder / "new", folder / "live"
-    monkeypatch.setattr(paddle, "load", replaced_first)
+    monkeypatch.setattr(shards.Reader, stage, replaced_first)
     assert nn.load_checkpoint(folder / "live", model) == {"step": 2}
     assert snapshot(model) == snapshot(new)
 
@@ -290,6 +372,7 @@ def test_a_load_starts_again_when_a_save_replaces_its_files(folder, monkeypatch)
 RIVAL = """
 import os, signal, sys, paddle
 from paddle_tp import nn
+from paddle_tp.state import shards
 
 model = nn.LayerNorm(3)
 print("ready", flush=True)
@@ -297,13 +380,13 @@ for value in range(100, 120):
     model.weight.set_value(paddle.full([3], value, "float32"))
     nn.save_checkpoint(sys.argv[1], model, extra={"value": value})
 
-def write_half_and_die(state, path, **options):
+def write_half_and_die(path, *arguments):
     with open(path, "wb") as file:
         file.write(b"half")
     os.kill(os.getpid(), signal.SIGKILL)
 
 input()
-paddle.save = write_half_and_die
+shards.write_arrays = write_half_and_die
 nn.save_checkpoint(sys.argv[1], model)
 """
 

@@ -7,6 +7,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle.distributed import fleet
+from paddle.nn import ClipGradByGlobalNorm
 
 from paddle_tp import nn
 from paddle_tp.comm.groups import world_group
@@ -179,7 +180,7 @@ def test_replicas_that_cannot_be_averaged_are_refused_on_all_ranks():
         nn.clip_grad_norm_(table.parameters(), 1.0)
     stranger = paddle.create_parameter([2], "float32")
     stranger.is_distributed = True
-    with pytest.raises(ValueError, match="no tensor-parallel group"):
+    with pytest.raises(ValueError, match="names no group"):
         nn.clip_grad_norm_(stranger, 1.0)
 
 
@@ -203,6 +204,11 @@ def test_a_layer_may_be_divided_over_a_part_of_the_tensor_group(folder):
         narrow.weight.is_firstly_shared = marked
         assert_close(nn.clip_grad_norm_(parameters, None), norm * math.sqrt(expected))
     theirs = fleet.meta_parallel.ColumnParallelLinear(3, 4, has_bias=False, mp_group=pair)
+    theirs.weight.grad = narrow.weight.grad
+    assert_close(nn.clip_grad_norm_([theirs.weight, usual.weight], None), norm * math.sqrt(5))
+    optimizer = paddle.optimizer.SGD(1.0, [theirs.weight], grad_clip=ClipGradByGlobalNorm(1.0))
+    with pytest.raises(ValueError, match=r"adds up over fleet's groups, and weight lies on ranks"):
+        fleet.distributed_optimizer(optimizer).step()
     nn.save_checkpoint(folder, narrow)
     nn.load_checkpoint(folder, theirs)
     assert from_all(theirs.weight.tolist())[:2] == from_all(narrow.weight.tolist())[:2]

@@ -6,15 +6,21 @@ import numpy as np
 import paddle
 import pytest
 
+from paddle_tp._paddle.checkpoints import StoredBlock, write_metadata
 from paddle_tp.comm.placement import Placement
-from paddle_tp.state.blocks import blocks_of, from_shard, region, to_shard
+from paddle_tp.state import shards
 from paddle_tp.state.entries import Entry
 from paddle_tp.state.shards import check_whole, dense_tensors, listing, plan_files
 
 
-def test_random_slices_of_packed_shards_cover_exactly_their_entries():
+def region(offset, shape):
+    return tuple(slice(at, at + size) for at, size in zip(offset, shape, strict=True))
+
+
+def test_random_slices_of_packed_shards_are_read_from_a_dense_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "PIECE_BYTES", 50)
     rng, first_of_two = np.random.default_rng(0), SimpleNamespace(rank=0, nranks=2)
-    for _ in range(200):
+    for _ in range(100):
         shape = (*rng.integers(1, 4, rng.integers(3)).tolist(), 6)
         ranges = [[(0, 1), (3, 5)], [(1, 3), (5, 6)]]
         placement = Placement.of_ranges(shape, len(shape) - 1, first_of_two, ranges)
@@ -22,13 +28,15 @@ def test_random_slices_of_packed_shards_cover_exactly_their_entries():
         padded = np.pad(dense[..., [0, 3, 4]].ravel(), (0, 3))
         start, stop = sorted(rng.choice(padded.size + 1, 2, replace=False).tolist())
         entry = Entry(paddle.to_tensor(padded[start:stop]), placement, start)
-        shard, found = to_shard(entry), []
-        for block in blocks_of(entry):
-            values = dense[region(block.dense_offset, block.shape)]
-            np.testing.assert_array_equal(shard[region(block.offset, block.shape)], values)
-            found += values.ravel().tolist()
-        assert sorted(found) == [x for x in padded[start:stop] if x]
-        np.testing.assert_array_equal(from_shard(entry, shard), padded[start:stop])
+        found = [dense[region(b.dense_offset, b.shape)].ravel() for b in shards.blocks_of(entry)]
+        assert sorted(np.concatenate([[], *found])) == [x for x in padded[start:stop] if x]
+        whole = {"x": Entry(paddle.to_tensor(dense), Placement(shape, ()))}
+        blocks, tensors = [StoredBlock("x", (0,) * len(shape), shape)], {"x": [shape, "float32"]}
+        shards.write_file(tmp_path / "0_0.distcp", blocks, whole)
+        write_metadata(tmp_path / shards.METADATA, {"0_0.distcp": blocks}, tensors)
+        index = {"sha256": None, "tensors": tensors, "files": ["0_0.distcp"]}
+        values = shards.Reader(tmp_path, index, {"x": entry}).read("x")
+        np.testing.assert_array_equal(values.numpy(), padded[start:stop])
 
 
 def test_copies_that_are_sliced_in_different_places_are_stored_once():
