@@ -22,7 +22,7 @@ from paddle_tp._paddle.modes import dtype_name, entry_point, in_static_graph, is
 from paddle_tp._paddle.tensors import FLOATS, cast, check_tensor, shape_of, sum_dtype
 from paddle_tp.comm import guards, token_slices, transport
 from paddle_tp.comm.agreement import Agreement
-from paddle_tp.comm.groups import check_group, is_gloo, shard_sizes
+from paddle_tp.comm.groups import check_group, has_fleet_kernels, shard_sizes
 from paddle_tp.comm.transport import Sizes
 from paddle_tp.comm.unchecked import is_unchecked
 
@@ -40,7 +40,7 @@ def copy(x: Tensor, group: Group | None) -> Tensor:
     check_tensor("x", x, _DTYPES)
     if (group := check_group(group)) is None or not needs_gradient(x):
         return x
-    if is_gloo(group) or in_static_graph() or 0 in x.shape:
+    if not has_fleet_kernels(group) or 0 in x.shape:
         return _pair(x, lambda x: x, lambda g: transport.start_all_reduce(g, group).wait())
 
     def own_gradient(gradient: Tensor) -> Tensor:

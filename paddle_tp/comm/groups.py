@@ -89,3 +89,8 @@ def is_gloo(group: Group) -> bool:
     A strict CPU rank's group says that it is NCCL's, but static graphs bypass it.
     """
     return group.backend.lower() == "gloo" or (in_static_graph() and device_type() == "cpu")
+
+
+def has_fleet_kernels(group: Group) -> bool:
+    """Whether `_c_identity` and `_c_concat` run now. Those for plug-ins lack some float dtypes."""
+    return group.backend.lower() in ("nccl", "bkcl") and not in_static_graph()

@@ -34,7 +34,7 @@ from paddle_tp._paddle.tensors import (
 )
 from paddle_tp._pending import Pending, ready
 from paddle_tp.comm import traffic
-from paddle_tp.comm.groups import is_gloo, span
+from paddle_tp.comm.groups import has_fleet_kernels, is_gloo, span
 
 # Each rank's size along an axis. Where a static graph does not know them, they are a tensor.
 Sizes: TypeAlias = Any
@@ -78,7 +78,7 @@ def start_all_gather(x: Tensor, group: Group, axis: int, sizes: Sizes) -> Pendin
     part = pad(x, axis, largest)
     if 0 in part.shape:
         return Pending(lambda: paddle.zeros(resized(x.shape, axis, sum(sizes)), x.dtype))
-    if axis == len(x.shape) - 1 > 0 and not is_gloo(group) and not in_static_graph():
+    if axis == len(x.shape) - 1 > 0 and has_fleet_kernels(group):
         note("all_gather", part, group)
         joined = c_concat(contiguous(part), group)
         return Pending(lambda: _drop_padding(joined, axis, sizes))

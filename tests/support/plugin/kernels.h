@@ -31,6 +31,7 @@ class Arguments {
 
   const Tensor& on_cpu(const Tensor& input) {
     if (input.dtype() != widened_) return view(input);
+    if (!input.Holder()) return empty(Type::FLOAT32, input.dims());  // only its shape is needed
     return held_.emplace_back(cast(view(input), Type::FLOAT32));
   }
 
@@ -172,8 +173,12 @@ void add_kernels() {
   ADD_KERNEL("randint", int, int, Shape, Type, Out);
   ADD_KERNEL("dropout", In, Maybe, Number, bool, const std::string&, int, bool, Out, Out);
 
+  // The fallback lacks these in half precision.
+  ADD_KERNEL("matmul", In, In, bool, bool, Out);
+  ADD_KERNEL("add_grad", In, In, In, int, Out, Out);
+  ADD_KERNEL("layer_norm", In, Maybe, Maybe, float, int, Out, Out, Out);
+
   // Here the fallback differs from a GPU.
-  ADD_KERNEL("matmul", In, In, bool, bool, Out);  // it lacks half precision
   ADD_KERNEL("layer_norm_grad", In, Maybe, Maybe, In, In, In, float, int, Out, Out, Out);
   ADD_KERNEL("embedding_grad", In, In, In, int64_t, Out);  // it leaves its result on the host
   ADD_KERNEL("exp", In, Out);  // its exp(-inf) is a denormal, which `run` flushes to 0
