@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def is_tensor(value: object) -> bool:
     """True for an eager tensor and for its stand-in in a static graph."""
-    return isinstance(value, Tensor | paddle.pir.Value)
+    return isinstance(value, (Tensor, paddle.pir.Value))
 
 
 def is_eager_parameter(value: object) -> bool:
@@ -71,7 +71,8 @@ def device_type(tensor: Tensor | None = None) -> str:
     """'cpu', 'gpu', 'xpu' or a plug-in's name: the tensor's device, or else the current one."""
     if tensor is None or isinstance(tensor, paddle.pir.Value):
         return paddle.get_device().split(":")[0]
-    place = tensor.place
+    if (place := tensor.place).is_cpu_place():
+        return "cpu"
     if place.is_custom_place():
         return place.custom_device_type()
     return "gpu" if place.is_gpu_place() else "xpu" if place.is_xpu_place() else "cpu"

@@ -138,7 +138,7 @@ def to_host(x: Tensor, dtype: str | None = None) -> np.ndarray:
     that a view looks into, and does not wait for work on a stream other than the default one.
     Without a `dtype` the array has the tensor's own; NumPy lacks bfloat16, which comes as uint16.
     """
-    is_copy = 0 not in x.shape and device_type(x) != "cpu"
+    is_copy = device_type(x) != "cpu" and 0 not in x.shape
     values = host_view(to_device(x, "cpu") if is_copy else x)
     if dtype is not None and dtype_name(x) == "bfloat16":  # the upper half of a float32
         values = np.asarray(np.left_shift(values, 16, dtype=np.uint32)).view(np.float32)
@@ -175,25 +175,25 @@ def to_host_together(tensors: Sequence[Tensor | None]) -> list[Any]:
 
 def host_view(x: Tensor) -> np.ndarray:
     """The memory of a tensor that lies on the host, with no copy. bfloat16 shows as uint16."""
-    name = dtype_name(x)
+    name, shape = dtype_name(x), tuple(x.shape)
     dtype = np.dtype("int8" if name.startswith("float8") else name.replace("bfloat16", "uint16"))
-    if 0 in x.shape:
-        return np.zeros(x.shape, dtype)
+    if 0 in shape:
+        return np.zeros(shape, dtype)
     if not has_data(x):
         raise ValueError(f"{x.name} holds no data: it is lazily initialised, or was released.")
     layout = {
         "version": 3,
         "data": (x.data_ptr(), False),
         "typestr": dtype.str,
-        "shape": tuple(x.shape),
-        "strides": tuple(step * dtype.itemsize for step in x.strides),
+        "shape": shape,
+        "strides": None if x.is_contiguous() else tuple(n * dtype.itemsize for n in x.strides),
     }
     return np.asarray(SimpleNamespace(tensor=x, __array_interface__=layout))
 
 
 def to_device(x: Tensor, device: str) -> Tensor:
     """`x` itself if it lies on `device`, and otherwise a copy there, without a gradient."""
-    if 0 in x.shape or (source := device_name(x)) == device:
+    if (source := device_name(x)) == device or 0 in x.shape:
         return x
     x = x.detach().contiguous()
     if source != "cpu":

@@ -5,7 +5,9 @@ The back end makes the logits. NumPy selects among them on a CPU, and Paddle's o
 """
 
 import itertools
+import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,12 @@ from paddle import Tensor
 
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import device_type, dtype_name, entry_point, in_static_graph
-from paddle_tp._paddle.tensors import cast, join, to_host
-from paddle_tp._pending import Pending, ready
+from paddle_tp._paddle.tensors import cast, host_view, join, narrow, pad, sum_dtype, to_host
 from paddle_tp.comm import transport
+from paddle_tp.comm.agreement import checksum
 from paddle_tp.comm.groups import GroupArgument
 from paddle_tp.head.autograd import open_source
-from paddle_tp.head.loop import ChunkLoop
+from paddle_tp.head.loop import spans
 from paddle_tp.head.objectives import local_statistics, pack_statistics, start_merge
 from paddle_tp.head.prepare import Call, prepare
 from paddle_tp.head.traced import Slice, TracedHead, refuse_static_graph
@@ -55,10 +57,10 @@ def linear_top_k(
         k = _check_count("k", call.options.k, call)
         if in_static_graph():
             return _traced_top_k(call, k)
-        backend, table = call.backend, _run(call, _TopK(call, k))
-        log_probs, ids = (backend.to_tensor(part.T) for part in (table[:k], table[k:]))
-        shape = [*call.shape, k]
-        return log_probs.contiguous().reshape(shape), ids.astype("int64").reshape(shape)
+        chunks, shape = _over_chunks(call, _top_k), [*call.shape, k]
+        dtype = sum_dtype(dtype_name(hidden))
+        log_probs = _joined([values for values, _ in chunks], shape, dtype)
+        return log_probs, _joined([ids for _, ids in chunks], shape, "int64")
 
 
 @entry_point
@@ -90,7 +92,7 @@ def linear_sample(
         "linear_sample", locals(), needs_labels=False, buffers=_BUFFERS, random=True
     ) as call:
         _check_count("top_k", call.options.top_k or 1, call)
-        return call.backend.to_tensor(_run(call, _Sample(call))).reshape(call.shape).astype("int64")
+        return _joined(_over_chunks(call, _sample), call.shape, "int64")
 
 
 def _check_count(name: str, k: int, call: Call) -> int:
@@ -100,101 +102,100 @@ def _check_count(name: str, k: int, call: Call) -> int:
     return k
 
 
-def _run(call: Call, objective: "_TopK | _Sample") -> Array:
-    loop = ChunkLoop(call.backend, call.backend.upload(call.tokens.rows), call.chunk_size)
-    return loop.evaluate(open_source(call, call.inputs, [False] * 3), objective)
+def _over_chunks(call: Call, decode: Callable[[Call, Logits | None, slice], Any]) -> list[Any]:
+    rows, source = (
+        call.backend.upload(call.tokens.rows),
+        open_source(call, call.inputs, [False] * 3),
+    )
+    with np.errstate(all="ignore"):
+        chunks = spans(len(call.tokens.rows), call.chunk_size)
+        return [decode(call, source.logits(rows[span]), span) for span in chunks]
 
 
-class _Decoder:
-    """What the two objectives share."""
-
-    size: int
-
-    def __init__(self, call: Call) -> None:
-        self.call, self.backend, self.xp = call, call.backend, call.backend.xp
-
-    def scores(self, logits: Logits | None) -> Array | None:
-        """[C, W]. Call this first: a back end that defers its matmul then runs it only once."""
-        if logits is None:
-            return None
-        backend = self.backend
-        raw = backend.to_tensor(logits.raw)
-        if self.xp is not np or logits.bias is not None or logits.transform != Transform():
-            bias = None if logits.bias is None else backend.to_tensor(logits.bias)
-            ops = PortableBackend(dtype_name(raw), device_type(raw))
-            raw = ops.scores(Logits(raw, bias, logits.transform))[0]
-        return backend.from_tensor(raw)
-
-    def normaliser(self, logits: Logits | None, span: slice) -> Statistics:
-        """Over all ranks."""
-        backend, shard = self.backend, self.call.shard
-        count = span.stop - span.start
-        no_labels = np.full(count, -1) if self.xp is np else paddle.full([count], -1, "int64")
-        return self.merged(local_statistics(backend, shard, logits, no_labels, None, Extras()))
-
-    def merged(self, packed: Array) -> Statistics:
-        return start_merge(self.xp, self.call.shard, packed, Extras()).wait()
-
-    def best(self, scores: Array | None, span: slice, k: int) -> Array:
-        if scores is None:
-            return _best_of_ranks(self.call, self.backend.zeros((2, span.stop - span.start, 0)), k)
-        return _best_of_ranks(self.call, _best_of_part(scores, self.call.shard.start, k), k)
+def _joined(parts: list[Array], shape: list[int], dtype: str) -> Tensor:
+    if not parts:
+        return paddle.zeros(shape, dtype)
+    if not isinstance(parts[0], np.ndarray):
+        return join(parts, 0).astype(dtype).reshape(shape)
+    values = np.concatenate(parts).reshape(shape)
+    if device_type() != "cpu":
+        return paddle.to_tensor(values.astype(dtype))
+    host_view(result := paddle.empty(shape, dtype))[...] = values  # far cheaper than `to_tensor`
+    return result
 
 
-class _TopK(_Decoder):
-    def __init__(self, call: Call, k: int) -> None:
-        super().__init__(call)
-        self.size = 2 * k
-
-    def score(self, logits: Logits | None, span: slice) -> Pending[Array]:
-        best = self.best(self.scores(logits), span, self.size // 2)
-        log_probs = _log_probs(self.xp, best[0], self.normaliser(logits, span))
-        return ready(self.xp.vstack([log_probs.T, best[1].T]))
+def _top_k(call: Call, logits: Logits | None, span: slice) -> tuple[Array, Array]:
+    scores = _scores(call, logits)
+    best = _best(call, scores, span, call.options.k)
+    return _log_probs(call.backend.xp, best[0], _normaliser(call, logits, scores, span)), best[1]
 
 
-class _Sample(_Decoder):
-    size = 1
+def _sample(call: Call, logits: Logits | None, span: slice) -> np.ndarray:
+    options, scores, xp = call.options, _scores(call, logits), call.backend.xp
+    row = _normaliser(call, logits, scores, span, needs_sum=False)
+    top = row.max + 0 * xp.log(row.sum)  # not finite where the softmax is undefined
+    top = top if xp is np else to_host(top)
+    if not (finite := np.isfinite(top)).all():
+        raise ValueError(
+            f"Token {span.start + finite.argmin()} has no distribution to sample from: its logits "
+            "hold NaN or +inf, or are all -inf."
+        )
+    uniforms = partial(_uniforms, call.seed, span)
+    if options.top_k is None:
+        return _draw(scores, top, call.shard.start, call.group, options.top_p, uniforms)
+    best = _best(call, scores, span, options.top_k)
+    values, ids = best if xp is np else to_host(best)
+    places = _draw(values, top, 0, None, options.top_p, uniforms)
+    return ids[np.arange(len(places)), places.astype(np.int64)]
 
-    def largest(self, logits: Logits | None, scores: Array, span: slice) -> np.ndarray:
-        """Each token's largest score over all ranks; not finite if its softmax is undefined."""
-        if isinstance(scores, np.ndarray):  # a draw needs no sum, and NumPy's maximum shows NaN
-            top = scores.max(1)
-            if self.call.group is None:
-                return top
-            own = Statistics(top, np.ones_like(top), np.zeros_like(top))
-            row = self.merged(pack_statistics(np, own))
-        else:
-            row = self.normaliser(logits, span)
-        top = row.max + 0 * self.xp.log(row.sum)
-        return top if self.xp is np else to_host(top)
 
-    def score(self, logits: Logits | None, span: slice) -> Pending[Array]:
-        call, options = self.call, self.call.options
-        scores = self.scores(logits)
-        top = self.largest(logits, scores, span)
-        if not (finite := np.isfinite(top)).all():
-            raise ValueError(
-                f"Token {span.start + finite.argmin()} has no distribution to sample from: its "
-                "logits hold NaN or +inf, or are all -inf."
-            )
+def _uniforms(seed: int, span: slice, attempt: int) -> np.ndarray:
+    """In [0, 1). A token's number depends on its position alone, not on chunks or the layout."""
+    keys = (struct.pack("<3q", seed, attempt, token) for token in range(span.start, span.stop))
+    return np.array([(checksum(key) >> 3) / 2**53 for key in keys])  # of the checksum's 56 bits
 
-        def uniforms(attempt: int) -> np.ndarray:
-            """A token's numbers depend on its position alone, not on the chunks or the layout."""
-            bits = np.random.PCG64([call.seed, attempt])
-            return np.random.Generator(bits.advance(span.start)).random(span.stop - span.start)
 
-        if options.top_k is None:
-            ids = _draw(scores, top, call.shard.start, call.group, options.top_p, uniforms)
-        else:
-            best = self.best(scores, span, options.top_k)
-            best = best if self.xp is np else to_host(best)
-            places = _draw(best[0], top, 0, None, options.top_p, uniforms)
-            ids = best[1][np.arange(len(places)), places.astype(np.int64)]
-        return ready(self.backend.upload(ids[None]))
+def _scores(call: Call, logits: Logits | None) -> Array | None:
+    """[C, W]. Call this first: a back end that defers its matmul then runs it only once."""
+    if logits is None:
+        return None
+    backend = call.backend
+    raw = backend.to_tensor(logits.raw)
+    if backend.xp is not np or logits.bias is not None or logits.transform != Transform():
+        bias = None if logits.bias is None else backend.to_tensor(logits.bias)
+        ops = PortableBackend(dtype_name(raw), device_type(raw))
+        raw = ops.scores(Logits(raw, bias, logits.transform))[0]
+    return backend.from_tensor(raw)
+
+
+def _normaliser(
+    call: Call, logits: Logits | None, scores: Array, span: slice, needs_sum: bool = True
+) -> Statistics:
+    """Over all ranks. Without `needs_sum`, the sum may be any positive number."""
+    backend, count = call.backend, span.stop - span.start
+    if isinstance(scores, np.ndarray):  # NumPy's maximum shows NaN
+        top, total = scores.max(1), np.ones(count, scores.dtype)
+        if needs_sum:
+            total = np.exp(scores - np.maximum(top, np.finfo(top.dtype).min)[:, None]).sum(1)
+        row = Statistics(top, total, total)  # nothing reads the label's score
+        if call.group is None:
+            return row
+        packed = pack_statistics(np, row)
+    else:
+        no_labels = np.full(count, -1) if backend.xp is np else paddle.full([count], -1, "int64")
+        packed = local_statistics(backend, call.shard, logits, no_labels, None, Extras())
+    return start_merge(backend.xp, call.shard, packed, Extras()).wait()
 
 
 def _log_probs(xp: Any, scores: Array, row: Statistics) -> Array:
     return scores - row.max[:, None] - xp.log(row.sum)[:, None]
+
+
+def _best(call: Call, scores: Array | None, span: slice, k: int) -> Array:
+    if scores is None:
+        return _best_of_ranks(call, call.backend.zeros((2, span.stop - span.start, 0)), k)
+    own = _best_of_part(scores, call.shard.start, k)
+    return own if call.group is None and call.backend.xp is np else _best_of_ranks(call, own, k)
 
 
 def _traced_top_k(call: Call, k: int) -> tuple[Tensor, Tensor]:
@@ -254,8 +255,8 @@ def _best_of_ranks(call: Call, own: Array, k: int) -> Array:
     """One all-gather of 2 k numbers a token."""
     if call.group is not None:
         backend, sizes = call.backend, [min(k, width) for width in call.widths]
-        gathered = transport.start_all_gather(backend.to_tensor(own), call.group, 2, sizes)
-        own = backend.from_tensor(gathered.wait())
+        parts = transport.start_stack(pad(backend.to_tensor(own), 2, max(sizes)), call.group).wait()
+        own = backend.from_tensor(join([narrow(parts[i], 2, 0, n) for i, n in enumerate(sizes)], 2))
     return _best_of_candidates(own, k)
 
 
@@ -275,11 +276,17 @@ def _draw(
     """
     count, rank = top.shape[0], group.rank if group else 0
     active = np.arange(count)
-    drawn = np.tile([[-np.inf], [np.inf]], count)  # score and id; all entries come before these
     kind: Any = _HostMass if isinstance(scores, np.ndarray) else _DeviceMass
+    if group is None and top_p is None:  # one round, with nothing to share
+        running = kind(scores, top, start, active, None)
+        target = (uniforms(0) * running.totals).astype(running.totals.dtype)
+        return running.first_above(np.minimum(target, np.nextafter(running.totals, 0)))[1] + start
+    drawn = np.tile([[-np.inf], [np.inf]], count)  # score and id; all entries come before these
     limit = None
     for attempt in itertools.count():
-        running = None if scores is None else kind(scores, top, start, active, drawn)
+        running = (
+            None if scores is None else kind(scores, top, start, active, drawn if attempt else None)
+        )
         own = np.zeros(len(active)) if running is None else running.totals
         masses = _share(own, group)
         ends = masses.cumsum(0)
@@ -307,13 +314,18 @@ class _DeviceMass:
     """Along each active row, the running sum of exp(s - top) over entries before the drawn one."""
 
     def __init__(
-        self, scores: Tensor, top: np.ndarray, start: int, active: np.ndarray, drawn: np.ndarray
+        self,
+        scores: Tensor,
+        top: np.ndarray,
+        start: int,
+        active: np.ndarray,
+        drawn: np.ndarray | None,
     ) -> None:
         self.scores, self.active, dtype = scores, active, dtype_name(scores)
         if len(active) < scores.shape[0]:
             scores = paddle.gather(scores, paddle.to_tensor(active))
         before = None
-        if np.isfinite(drawn[1]).any():
+        if drawn is not None:
             score, token = paddle.to_tensor(drawn[:, active, None].astype(dtype))
             ids = paddle.arange(start, start + scores.shape[1]).astype(dtype)
             before = (scores > score) | ((scores >= score) & (ids < token))
@@ -340,15 +352,21 @@ class _HostMass:
     BLOCK = 256
 
     def __init__(
-        self, scores: np.ndarray, top: np.ndarray, start: int, active: np.ndarray, drawn: np.ndarray
+        self,
+        scores: np.ndarray,
+        top: np.ndarray,
+        start: int,
+        active: np.ndarray,
+        drawn: np.ndarray | None,
     ) -> None:
-        self.scores, self.active, mass = scores, active, scores[active]
+        self.scores, self.active = scores, active
+        mass = scores if len(active) == len(scores) else scores[active]
         before = None
-        if np.isfinite(drawn[1]).any():
+        if drawn is not None:
             score, token = drawn[:, active, None].astype(mass.dtype)
             earlier = np.arange(start, start + mass.shape[1], dtype=mass.dtype) < token
             before = (mass > score) | ((mass == score) & earlier)
-        mass -= top[active, None]
+        mass = mass - top[active, None]
         self.mass = np.exp(mass, out=mass)
         if before is not None:
             mass *= before
@@ -363,7 +381,7 @@ class _HostMass:
         mass = self.mass[rows[:, None], np.minimum(places, last)] * (places <= last)
         running = mass.cumsum(1, np.float64)
         rest = target - self.ends[rows, block] + self.blocks[rows, block]
-        rest = np.clip(rest, 0, np.nextafter(running[:, -1], 0))
+        rest = np.minimum(np.maximum(rest, 0), np.nextafter(running[:, -1], 0))
         columns = places[rows, (running > rest[:, None]).argmax(1)]
         return self.scores[self.active, columns], columns
 

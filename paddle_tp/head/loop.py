@@ -70,7 +70,7 @@ class ChunkLoop:
         """The objective's results, [size, tokens]. One matmul a chunk."""
         results = self.backend.zeros((objective.size, self.rows.shape[0]))
         with np.errstate(all="ignore"):
-            for span in self._spans():
+            for span in spans(self.rows.shape[0], self.chunk_size):
                 pending = objective.score(source.logits(self.rows[span]), span)
                 results[:, span] = pending.wait()
         return results
@@ -86,7 +86,7 @@ class ChunkLoop:
         one_pass = getattr(objective, "score_with_gradient", None)
         ready: list[tuple[Array, Array]] = []  # a chunk that awaits its gradient matmuls
         with np.errstate(all="ignore"):
-            for span in self._spans():
+            for span in spans(self.rows.shape[0], self.chunk_size):
                 rows, scale = self.rows[span], upstream[:, span]
                 logits = source.logits(rows)
                 both = one_pass and one_pass(logits, span, scale)
@@ -113,20 +113,20 @@ class ChunkLoop:
     ) -> None:
         """Gradients for earlier results, from logits made anew. Ranks exchange nothing."""
         with np.errstate(all="ignore"):
-            for span in self._spans():
+            for span in spans(self.rows.shape[0], self.chunk_size):
                 if (logits := source.logits(self.rows[span])) is not None:
                     gradient = objective.gradient(logits, span, results[:, span], upstream[:, span])
                     source.backpropagate(self.rows[span], gradient)
                     del logits, gradient
 
-    def _spans(self) -> Iterator[slice]:
-        """As few chunks as `chunk_size` allows, evened out, since a short matmul is slow."""
-        tokens = self.rows.shape[0]
-        chunks = -(-tokens // self.chunk_size)
-        size = -(-tokens // chunks) if tokens else 1
-        if (rounded := -(-size // 64) * 64) <= self.chunk_size:
-            size = rounded
-        return (slice(start, min(start + size, tokens)) for start in range(0, tokens, size))
+
+def spans(tokens: int, chunk_size: int) -> Iterator[slice]:
+    """As few chunks as `chunk_size` allows, evened out, since a short matmul is slow."""
+    chunks = -(-tokens // chunk_size)
+    size = -(-tokens // chunks) if tokens else 1
+    if (rounded := -(-size // 64) * 64) <= chunk_size:
+        size = rounded
+    return (slice(start, min(start + size, tokens)) for start in range(0, tokens, size))
 
 
 class LinearSource:

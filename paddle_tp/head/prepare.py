@@ -6,6 +6,7 @@ labels and options. Every later check reads only what is shared, so it too fails
 
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -239,7 +240,9 @@ def prepare(
             whole[0] = sum(slices) if min(slices) >= 0 else -1
     targets.check_against(_name_of(inputs), whole, options.sequence_parallel)
     shape = whole[:-1] if targets.shape is None else targets.shape
-    tokens = tokens or targets.select([None] * len(targets.tensors), [0] if static else shape)
+    if tokens is None and (static or not options.shift):
+        tokens = Tokens.all(0 if static else math.prod(shape))
+    tokens = tokens or targets.select([None] * len(targets.tensors), shape)
     targets.check_vocabulary(tokens, shard.vocab)
 
     with on_device(device), without_amp():

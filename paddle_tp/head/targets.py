@@ -61,7 +61,8 @@ class Targets:
             )
 
     def check_vocabulary(self, tokens: "Tokens", vocab: int) -> None:
-        self._check_range("labels", tokens.labels, vocab, "tokens that should not count")
+        if self.labels is not None:
+            self._check_range("labels", tokens.labels, vocab, "tokens that should not count")
         if tokens.ids is not None:
             filled = tokens.ids[tokens.ids != self.ignore_index]
             self._check_range(self.ids_name, filled, vocab, "empty slots")
@@ -120,6 +121,10 @@ class Tokens:
     class_weight: np.ndarray | None = None  # [V]
     ids: np.ndarray | None = None  # [tokens, K]
     teacher_log_probs: np.ndarray | None = None  # [tokens, K]
+
+    @classmethod
+    def all(cls, count: int) -> "Tokens":
+        return cls(np.arange(count), np.zeros(count, np.int64), np.ones(count))
 
     def shares(self) -> np.ndarray:
         """Each token's share of the "mean" divisor."""
