@@ -16,8 +16,7 @@ _EXPORTS = {
     "comm.unchecked": ["unchecked"],
     "compat.fused_loss": ["FusedHeadAndCrossEntropy", "fused_head_and_loss_fn"],
     "compat.matmul": ["parallel_linear", "parallel_matmul"],
-    "fuse.patching": ["Patch", "patch"],
-    "fuse.trainers": ["patch_trainers"],
+    "fuse.patching": ["Patch", "patch", "patch_trainers"],
     "head.api": [
         "LogProbs",
         "Metrics",
@@ -72,8 +71,7 @@ if TYPE_CHECKING:
     from paddle_tp.comm.unchecked import unchecked
     from paddle_tp.compat.fused_loss import FusedHeadAndCrossEntropy, fused_head_and_loss_fn
     from paddle_tp.compat.matmul import parallel_linear, parallel_matmul
-    from paddle_tp.fuse.patching import Patch, patch
-    from paddle_tp.fuse.trainers import patch_trainers
+    from paddle_tp.fuse.patching import Patch, patch, patch_trainers
     from paddle_tp.head.api import (
         LogProbs,
         Metrics,

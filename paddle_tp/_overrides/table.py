@@ -348,6 +348,205 @@ UNIFIED_CHECKPOINTS = Row(
 
 # `patch` and `patch_trainers`.
 
+NLP, FORMERS, FLEET_LIBRARY = "paddlenlp", "paddleformers", "paddlefleet"
+TRAINER_MODULES = tuple(f"{library}.trainer.trainer" for library in (NLP, FORMERS, FLEET_LIBRARY))
+# The prefix and module of each PaddleNLP model whose criterion has an adapter.
+NLP_MODELS = {
+    name: f"{NLP}.transformers.{name.lower().replace('moe', '_moe')}.modeling"
+    for name in (
+        "Bloom",
+        "Gemma",
+        "GPT",
+        "Llama",
+        "Mistral",
+        "Mixtral",
+        "QWen",
+        "Qwen2",
+        "Qwen2Moe",
+    )
+}
+_NLP_CRITERIA = tuple(f"{x}:{name}PretrainingCriterion.forward" for name, x in NLP_MODELS.items())
+_FUSED_NAMES = ("fused_head_and_loss_fn", "FusedHeadAndCrossEntropy", "parallel_matmul")
+_OWN_MATMULS = "llama qwen2 gpt gemma qwen qwen2_moe mistral mixtral deepseek_v2 chatglm_v2"
+_PATCHED_CALL = "A call of a patched model."
+_NO_MODEL = "`patch()` with no model."
+_HANDLE = "`undo()` on the handle."
+
+PATCHED_MODEL = Row(
+    "`patch` on your model",
+    (),
+    trigger="`patch(model)`, `patch_trainers` or `parallelize`.",
+    reason="The model's calls, and a loss that is computed outside of them, must be intercepted.",
+    changes="The model's `forward` and `__getstate__`, with a hook that does nothing; a last "
+    "pipeline stage's loss functions and schedule nodes; a Trainer's `compute_loss`, `train`, "
+    "`evaluate`, `log` or `training_step`",
+    undo=_HANDLE,
+)
+HEADS_AND_LOSSES = Row(
+    "the heads and losses that `patch` fuses",
+    (
+        *(f"paddle._C_ops:{name}" for name in ("matmul", "linear", "linear_v2")),
+        "paddle:Tensor.__matmul__",
+        "paddle._C_ops:cross_entropy_with_softmax",
+        "paddle.nn.functional:cross_entropy",
+    ),
+    trigger=_PATCHED_CALL,
+    reason="A head's matmul must return lazy logits, and a cross entropy must take them.",
+    undo=_CALL,
+)
+GRAPH_BOUNDARIES = Row(
+    "PyLayers, recompute and static graphs under `patch`",
+    (
+        "paddle.autograd:PyLayer.apply",
+        "paddle.jit.dy2static.program_translator:StaticFunction.__call__",
+        "paddle.base.core:eager.run_backward",
+        "paddle.base.core:eager.run_partial_grad",
+        f"{_FLEET}.recompute.recompute:_recompute_without_reentrant",
+    ),
+    trigger=_PATCHED_CALL,
+    reason="Lazy logits must neither enter nor leave them.",
+    undo=_CALL,
+)
+ALL_KERNELS = Row(
+    "lazy logits in any Paddle function",
+    (
+        "paddle._C_ops:*",
+        "paddle.distributed:stream.*",
+        "paddle:Tensor.*",
+        "paddle.base.framework:VariableMetaClass.__instancecheck__",
+    ),
+    trigger="The first lazy logits of a patched call.",
+    reason="Kernels, wherever a module holds them, collectives and operators must make the logits "
+    "real before they read them or overwrite their inputs. Type checks must accept them.",
+    undo=_CALL,
+)
+FLEET_HEADS = Row(
+    "fleet's sharded heads under `patch`",
+    tuple(
+        f"{module}:{name}"
+        for module in (f"{_FLEET}.layers.mpu.mp_ops", "paddle.distributed.collective")
+        for name in ("_c_identity", "_c_concat", "_c_softmax_with_cross_entropy")
+    ),
+    trigger=f"{_PATCHED_CALL[:-1]} on tensor-parallel ranks.",
+    reason="The fused head takes the place of their collectives and their loss.",
+    undo=_CALL,
+)
+UNUSED_PARAMETERS = Row(
+    "lazy logits under `DataParallel`",
+    ("paddle:DataParallel._find_tensor",),
+    trigger=f"{_PATCHED_CALL[:-1]}, or {_NO_MODEL}",
+    reason="It would take the parameters behind lazy logits for unused.",
+    undo=f"{_CALL[:-1]}, or with {_HANDLE}",
+)
+CRITERIA = Row(
+    "the libraries' criteria, and PaddleFleet's head, under `patch`",
+    (
+        *_NLP_CRITERIA,
+        f"{FORMERS}.nn.criterion.interface:CriterionLayer.forward",
+        f"{FORMERS}.nn.criterion.sft_loss:sft_loss_forward",
+        f"{FLEET_LIBRARY}.tensor_parallel.layers:ColumnParallelLinear.forward",
+        f"{FLEET_LIBRARY}.models.common.language_loss.language_loss:LanguageLoss.forward_impl",
+    ),
+    trigger=f"{_PATCHED_CALL[:-1]}, for the modules that have been imported.",
+    reason="Their masked means miscount, and PaddleFleet multiplies inside PyLayers.",
+    undo=_CALL,
+)
+TRAINER_STEPS = Row(
+    "`metrics` and `eval_logits` under a Trainer",
+    tuple(
+        f"{module}:Trainer.{name}?"
+        for module in TRAINER_MODULES
+        for name in ("train", "evaluate", "predict", "training_step", "prediction_step")
+    ),
+    trigger="`patch` with either option.",
+    reason="The model must know which Trainer runs it, and whether that wants predictions.",
+    undo=_HANDLE,
+)
+TRAINERS = Row(
+    "`patch_trainers`",
+    tuple(f"{module}:Trainer.__init__" for module in TRAINER_MODULES),
+    trigger="`patch_trainers` or `paddle-tp run`, once the module is imported.",
+    reason="A recipe builds its model itself.",
+    undo=_HANDLE,
+)
+NLP_FUNCTIONS = Row(
+    "`patch()` in PaddleNLP",
+    (
+        *(f"{NLP}.transformers.tensor_parallel_utils:{x}" for x in _FUSED_NAMES),
+        f"{NLP}.transformers.tensor_parallel_utils:parallel_linear",
+        *(
+            f"{NLP}.transformers.{folder}.modeling:parallel_matmul"
+            for folder in (*_OWN_MATMULS.split(), "bloom", "chatglm", "glm")
+        ),
+    ),
+    trigger=_NO_MODEL,
+    reason="Ours take their place, in every module that holds them.",
+    undo=_HANDLE,
+)
+FORMERS_FUNCTIONS = Row(
+    "`patch()` in PaddleFormers",
+    tuple(f"{FORMERS}.transformers.tensor_parallel_utils:{name}" for name in _FUSED_NAMES),
+    trigger=_NO_MODEL,
+    reason=NLP_FUNCTIONS.reason,
+    undo=_HANDLE,
+)
+NLP_PREFERENCES = Row(
+    "fused DPO and KTO in PaddleNLP",
+    (
+        f"{NLP}.transformers.dpo_criterion:DPOCriterion.dpo_logps",
+        f"{NLP}.transformers.kto_criterion:KTOCriterion.kto_logps",
+        f"{NLP}.generation.utils:GenerationMixin.generate",
+        *(f"{module}:{name}LMHead.forward" for name, module in NLP_MODELS.items()),
+        *_NLP_CRITERIA,
+    ),
+    trigger=_NO_MODEL,
+    reason="Under `use_fused_head_and_loss_fn`, no head returns what these losses unpack. Heads "
+    "then hand lazy logits on to them or to the model's criterion, except in `generate`.",
+    undo=_HANDLE,
+)
+FORMERS_PREFERENCES = Row(
+    "fused DPO in PaddleFormers",
+    (f"{FORMERS}.nn.criterion.dpo_loss:dpo_logps",),
+    trigger=_NO_MODEL,
+    reason="Its fused loss fails above a batch size of 1.",
+    undo=_HANDLE,
+)
+
 # `paddle-tp run`.
+
+_CPU_RUN = "`paddle-tp run` without an accelerator, once the module is imported."
+
+CPU_LAUNCHER = Row(
+    "PaddleFormers' launcher on a CPU",
+    (f"{FORMERS}.cli.launcher:*",),
+    trigger=_CPU_RUN,
+    reason="It starts one rank for each visible GPU, so the environment shows it one, on gloo.",
+)
+CPU_TRAINER = Row(
+    "a Trainer on CPU ranks",
+    tuple(
+        f"{module}:{name}"
+        for module in TRAINER_MODULES
+        for name in (
+            "TrainingArguments.__post_init__",
+            "Trainer._wrap_distributed_optimizer?",
+            "GPTModel?",
+        )
+    ),
+    trigger=_CPU_RUN,
+    reason="Fleet must start through `init`, and the Trainer counts on a GPU build's wrappers.",
+)
+CPU_DEVICE_CALLS = Row(
+    "a Trainer on a CPU",
+    ("paddle:device.synchronize", "paddle:Tensor.cuda"),
+    trigger="`paddle-tp run` without an accelerator, once a Trainer is imported.",
+    reason="It calls them whatever its device, and on a CPU they raise.",
+)
+CPU_DPO = Row(
+    "PaddleFormers' DPO on one CPU rank",
+    (f"{FORMERS}.cli.train.dpo.dpo_trainer:DPOTrainer._wrap_ref_model",),
+    trigger=_CPU_RUN,
+    reason="It hands its reference model to a fleet that has not been started.",
+)
 
 ROWS = tuple(row for row in list(globals().values()) if isinstance(row, Row))

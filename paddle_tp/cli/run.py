@@ -17,6 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     paths = [str(Path(site.__file__).parent), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
         site.OPTIONS: json.dumps(options),
+        site.COMMAND: str(os.getpid()),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -1,6 +1,7 @@
 """PaddleNLP's `parallel_matmul` and `parallel_linear`."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from paddle import Tensor
 
@@ -8,10 +9,11 @@ from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import device_type, entry_point, in_static_graph
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import tensor_parallel_group
-from paddle_tp.fuse.products import defer_head
 from paddle_tp.ops.matmul import check_linear, linear
 
 _NAMES = ("lm_output", "logit_weights")
+# What computes the logits, given a function that makes them and their factors. `patch` sets it.
+head: ContextVar[Callable[..., Tensor] | None] = ContextVar("head", default=None)
 
 
 @entry_point
@@ -67,7 +69,9 @@ def logits(
         shard = linear(collectives.copy(x, group), weight, bias, transpose_y)
         return shard if keep_sharded else collectives.gather(shard, group, axis=-1)
 
-    return defer_head(
+    if (defer := head.get()) is None:
+        return make()
+    return defer(
         make, x, weight, bias, transpose_y=transpose_y, group=group, gathered=not keep_sharded
     )
 

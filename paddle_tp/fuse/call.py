@@ -1,13 +1,19 @@
-"""The state of one call of a patched model."""
+"""One call of a patched model: its options, its state, and the report that it adds to."""
 
-import weakref
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import paddle
 from paddle import Tensor
 
 from paddle_tp import _checks
-from paddle_tp.fuse.report import Report
+from paddle_tp.head.api import Metrics
+from paddle_tp.head.autograd import Expectation
 from paddle_tp.head.prepare import Options
 
 
@@ -35,6 +41,52 @@ class PatchOptions:
         )
 
 
+@dataclass(eq=False)
+class Report:
+    """What really ran in a patched model."""
+
+    name: str  # of the model's class
+    quiet: bool = False
+    fused: int = 0  # losses
+    unfused: int = 0
+    spared: int = 0  # the most bytes of logits that one call did not make
+    cause: str | None = None  # why real logits were last made
+    warning: str | None = None
+    weighs_tokens: bool = False  # unequally, as DPO or class weights do; learnt in backward
+    expectations: deque[Expectation] = field(default_factory=lambda: deque(maxlen=64))
+    metrics: Metrics | None = None
+    # Right predictions, entropy and tokens since the last log, in training and in evaluation.
+    totals: dict[bool, Tensor] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        if not (self.fused or self.unfused or self.warning):
+            return f"{self.name}: no loss has reached the patch yet"
+        counts = f"{self.name}: {self.fused} of {self.fused + self.unfused} losses were fused"
+        return counts if self.warning is None else f"{counts}; {self.warning}"
+
+    def note_made(self, cause: str, after_loss: bool) -> None:
+        """Until a loss takes them, they may be an MLP's output, or what the caller asked for."""
+        self.cause = cause
+        if after_loss:
+            self.warn(f"the full logits were made, since {cause}")
+
+    def note_unfused(self) -> None:
+        self.unfused += 1
+        unseen = "they do not come straight from a matmul with a vocabulary-sized weight"
+        self.warn(f"the full logits were made, since {self.cause or unseen}")
+
+    def warn(self, text: str) -> None:
+        if self.warning is None and not self.quiet:
+            self.warning = text
+            warnings.warn(f"paddle_tp.patch: in {self.name}, {text}.", stacklevel=2)
+
+    def record(self, metrics: Metrics, training: bool) -> None:
+        self.metrics = metrics
+        means = paddle.stack([metrics.accuracy, metrics.entropy, paddle.ones_like(metrics.entropy)])
+        sums = means.astype("float64") * metrics.tokens.astype("float64")
+        self.totals[training] = self.totals.get(training, 0) + sums
+
+
 @dataclass
 class Step:
     """An optimizer step whose micro-batches share one divisor."""
@@ -43,19 +95,35 @@ class Step:
     seen: float = 0.0  # the weight of the tokens that have reached the criterion
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     options: PatchOptions
     report: Report
     vocabularies: frozenset[int]  # the widths at which a matmul counts as a head
     training: bool = True
     step: Step | None = None
-    has_deferred: bool = False
-    products: list[weakref.ref[Any]] = field(default_factory=list)  # the deferred matmuls
+    products: list[Any] = field(default_factory=list)  # each `lazy.Product`, in their order
     losses: int = 0  # fused so far
     # The result, argument and group of fleet's latest copy into a tensor-parallel region.
     copied: tuple[Tensor, Tensor, Any] | None = None
+    overrides: ExitStack = field(default_factory=ExitStack)  # the rows that are in force for it
 
-    def watch_everything(self) -> None:
-        """From the first stand-in on, any op may meet one."""
-        self.has_deferred = True
+    def add(self, product: Any) -> None:
+        self.products.append(product)
+
+
+current: ContextVar[Call | None] = ContextVar("patched call", default=None)
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def suspended() -> AbstractContextManager[None]:
+    """Nothing is deferred in this block."""
+    return setting(current, None)

@@ -1,12 +1,9 @@
-"""Where stand-ins come from: a head's matmul, and fleet's collectives around it."""
+"""Where lazy logits come from: a head's matmul, and fleet's collectives around it."""
 
 import functools
 import inspect
-import sys
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from types import FrameType
 from typing import Any
 
 from paddle import Tensor
@@ -18,14 +15,11 @@ from paddle_tp._paddle.tensors import FLOATS, cast, computable
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.comm.placement import placement_of
-from paddle_tp.fuse import deferred
-from paddle_tp.fuse.call import Call
-from paddle_tp.fuse.deferred import DeferredLogits, Origin
-from paddle_tp.fuse.factors import Factors
-from paddle_tp.fuse.interception import current
+from paddle_tp.fuse import lazy
+from paddle_tp.fuse.call import Call, current
+from paddle_tp.fuse.lazy import Function
+from paddle_tp.fuse.rules import Factors
 from paddle_tp.ops.matmul import product_dtype
-
-Function = Callable[..., Any]
 
 
 def defer_head(
@@ -39,33 +33,21 @@ def defer_head(
     gathered: bool = False,
     sizes: Sequence[int] | None = None,
 ) -> Tensor:
-    """For a layer that knows it is a head: a stand-in inside a patched call, or else `make()`.
+    """For a layer that knows it is a head: lazy logits inside a patched call, or else `make()`.
 
     `hidden` is the same on all ranks of `group`, and gets its whole gradient. The result is this
     rank's shard of the logits, or with `gathered` all of them. `sizes`, the shards' widths, saves
     an exchange. Without `make`, real logits come from a column-parallel linear.
     """
-    call = None if in_static_graph() else current()
+    call = None if in_static_graph() else current.get()
     if call is None and make is not None:
         return make()
-    if deferred.is_deferred(hidden):
-        hidden = hidden.made("a head")
+    lazy.make_real((hidden, weight, bias), "a head")
     widths = None
     if gathered and group is not None:
         widths = tuple(collectives.sizes_of_parts(weight, group, int(not transpose_y), sizes)[1])
     factors = make_factors(hidden, weight, bias, transpose_y, group, widths)
-    return factors.multiplied() if call is None else stand_in(call, factors, make, [hidden])
-
-
-def stand_in(
-    call: Call, factors: Factors, make: Callable[[], Tensor] | None, arguments: Sequence[Any] = ()
-) -> DeferredLogits:
-    """`arguments` are those from which `make` computes the logits."""
-    call.watch_everything()
-    origins = [Origin(call.report)]
-    logits = DeferredLogits(factors, make or factors.multiplied, origins, (), arguments)
-    call.products.append(weakref.ref(logits))
-    return logits
+    return factors.multiplied() if call is None else lazy.defer(call, factors, make, [hidden])
 
 
 def matmul(call: Call, stock: Function, *args: Any, **kwargs: Any) -> Any:
@@ -101,12 +83,12 @@ def _product(
     transpose_y: bool,
 ) -> Any:
     if not _is_matrix_product(x, weight, bias, transpose_y):
-        return deferred.apply(name, stock, args, kwargs)
+        return lazy.apply(name, stock, args, kwargs)
     width = weight.shape[0 if transpose_y else 1]
     copied = call.copied if call.copied and call.copied[0] is x else None
     group = copied[2] if copied else tensor_parallel_group()
     is_shard = group is not None and width * group.nranks in call.vocabularies
-    if not (is_shard or width in call.vocabularies) or _is_own_code(caller()):
+    if not (is_shard or width in call.vocabularies):
         return stock(*args, **kwargs)
     if (placement := placement_of(weight)) is not None and placement.cuts:
         return stock(*args, **kwargs)  # a head that we sharded ourselves calls `defer_head`
@@ -114,7 +96,10 @@ def _product(
         # The fused head sums the hidden gradient over the ranks, which the model would do again.
         x = copied[1] if copied else _with_share_of_gradient(x, group.nranks)
     factors = make_factors(x, weight, bias, transpose_y, group if is_shard else None, None)
-    return stand_in(call, factors, functools.partial(stock, *args, **kwargs), args or [x])
+    # Unless something says that this is a shard, only its width suggests that other ranks run it.
+    shared = bool(copied or getattr(weight, "is_distributed", False))
+    make = functools.partial(stock, *args, **kwargs)
+    return lazy.defer(call, factors, make, [*args, *kwargs.values()], shared=shared)
 
 
 def _is_matrix_product(x: Any, weight: Any, bias: Any, transpose_y: bool) -> bool:
@@ -151,27 +136,11 @@ def _with_share_of_gradient(x: Tensor, ranks: int) -> Tensor:
     return custom_gradient(lambda x: x, lambda gradient: [computable(gradient) / ranks], [x])
 
 
-def caller() -> FrameType:
-    """The innermost frame outside of this folder."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return frame
-
-
-def _is_own_code(frame: FrameType) -> bool:
-    """Our ops and kernels multiply by a head's weight too, and need the result."""
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("paddle."):
-        frame = frame.f_back
-    own = ("paddle_tp.head.", "paddle_tp.kernels.", "paddle_tp.ops.")
-    return str(frame.f_globals.get("__name__")).startswith(own)
-
-
 def parallel_copy(call: Call, stock: Function, *args: Any, **kwargs: Any) -> Any:
     """Megatron's f. A head that follows it takes its argument, and does its all-reduce itself."""
-    result = deferred.apply("a tensor-parallel copy", stock, args, kwargs)
+    result = lazy.apply("a tensor-parallel copy", stock, args, kwargs)
     x, group = _tensor_and_group(*args, **kwargs)
-    if group is not None and group.nranks > 1 and not deferred.is_deferred(x):
+    if group is not None and group.nranks > 1 and not lazy.is_lazy(x):
         call.copied = result, x, group
     return result
 
@@ -179,11 +148,11 @@ def parallel_copy(call: Call, stock: Function, *args: Any, **kwargs: Any) -> Any
 def parallel_gather(call: Call, stock: Function, *args: Any, **kwargs: Any) -> Any:
     """Gathering a shard of the logits only changes the shape that the model sees."""
     logits, group = _tensor_and_group(*args, **kwargs)
-    make = functools.partial(deferred.with_real_logits, "a gather", stock, args, kwargs)
-    z = deferred.factors_of(logits)
+    z = lazy.factors_of(logits)
     if z is None or not z.is_shard or z.axis != -1 or not is_same_group(z.group, group):
-        return make()
-    return deferred.derive(replace(z, sizes=(z.width,) * group.nranks), make, [logits])
+        return lazy.with_real_logits("a gather", stock, args, kwargs)
+    gathered = replace(z, sizes=(z.width,) * group.nranks)
+    return lazy.derive(gathered, stock, args, kwargs, communicates=True)
 
 
 def _tensor_and_group(tensor: Any, group: Any = None, *args: Any, **kwargs: Any) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""What each operation that we know does to the factors of logits.
+"""Logits as the factors that the fused head takes, and what each known operation does to them.
 
 A rule gets the factors, a function that repeats the operation on another tensor, and the
 operation's further arguments. It returns the result's factors, or None if the real logits are
@@ -7,7 +7,7 @@ needed. A rule serves both the Tensor method and the kernel of its name.
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from types import MappingProxyType
 from typing import Any
@@ -15,13 +15,93 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import dtype_name
 from paddle_tp._paddle.sites import ALIAS_METHOD
-from paddle_tp._paddle.tensors import FLOATS, cast
+from paddle_tp._paddle.tensors import FLOATS, cast, sum_dtype
 from paddle_tp.comm import collectives
-from paddle_tp.fuse.factors import Factors
+from paddle_tp.ops.linear import column_parallel_linear
 
 Again = Callable[[Tensor], Tensor]
+_SATURATED = 1e18  # a bias that decides a tanh by itself, and that no scale makes infinite
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """`scale * (hidden @ weight + bias)`, or `cap * tanh` of that.
+
+    `hidden` has the logits' own layout, with its features where they have the vocabulary. With a
+    group it is the same on every rank, and expects its whole gradient.
+    """
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    transpose_y: bool
+    dtype: str  # of the logits, as the model sees them
+    group: Group | None = None  # the ranks that share the vocabulary
+    sizes: tuple[int, ...] | None = None  # their shards' widths, once the model has gathered them
+    axis: int = -1  # of the vocabulary; always negative
+    cut: int | None = None  # the entries that are left, once the model has sliced padding off
+    scale: float = 1.0
+    cap: float | None = None
+
+    @property
+    def is_shard(self) -> bool:
+        """Whether the model sees only this rank's part of the vocabulary."""
+        return self.group is not None and self.sizes is None
+
+    @property
+    def is_product(self) -> bool:
+        """Whether a sum with something else is still a matmul plus a bias."""
+        return self.cap is None and self.cut is None and self.axis == -1
+
+    @property
+    def width(self) -> int:
+        own = self.weight.shape[0 if self.transpose_y else 1]
+        return self.cut or (sum(self.sizes) if self.sizes else own)
+
+    @property
+    def shape(self) -> list[int]:
+        shape = list(self.hidden.shape)
+        shape[self.axis] = self.width
+        return shape
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in (self.hidden, self.weight, self.bias) if x is not None]
+
+    def detached(self) -> "Factors":
+        bias = None if self.bias is None else self.bias.detach()
+        return replace(self, hidden=self.hidden.detach(), weight=self.weight.detach(), bias=bias)
+
+    def arguments(self, labels: Tensor | None = None) -> dict[str, Any]:
+        """These logits, with the vocabulary last, as the keywords of the head's functions.
+
+        `labels` has one entry a token, in any shape.
+        """
+        hidden = self.hidden if self.axis == -1 else paddle.moveaxis(self.hidden, self.axis, -1)
+        if labels is not None and list(hidden.shape[:-1]) != list(labels.shape):
+            hidden = hidden.reshape([*labels.shape, hidden.shape[-1]])
+        return ({} if labels is None else {"labels": labels}) | {
+            "hidden": hidden,
+            "weight": self.weight,
+            "bias": self.bias,
+            "transpose_y": self.transpose_y,
+            "group": self.group,
+            "vocab_size": self.cut,
+            "softcap": None if self.cap is None else 1 / self.scale,
+            "temperature": 1 / (self.scale * (self.cap or 1.0)),
+        }
+
+    def multiplied(self) -> Tensor:
+        """The logits of factors for which `is_product` holds."""
+        logits = column_parallel_linear(
+            self.hidden, self.weight, self.bias, self.group, transpose_y=self.transpose_y
+        )
+        if self.sizes:
+            logits = collectives.gather(logits, self.group, -1, self.sizes)
+        return cast(logits if self.scale == 1 else logits * self.scale, self.dtype)
 
 
 def _same(z: Factors, again: Again) -> Factors:
@@ -188,7 +268,13 @@ def _scale(
 
 
 def _tanh(z: Factors, again: Again) -> Factors | None:
-    return replace(z, cap=1.0) if z.cap is None else None
+    """The head takes a bias of -inf for a mask, which no softcap lifts. Here tanh makes it -1."""
+    if z.cap is not None:
+        return None
+    if z.bias is None:
+        return replace(z, cap=1.0)
+    bias = cast(z.bias, sum_dtype(dtype_name(z.bias)))
+    return replace(z, cap=1.0, bias=bias.clip(-_SATURATED, _SATURATED))
 
 
 def _named(rule: Callable[..., Factors | None], names: str) -> dict[str, Any]:
@@ -199,8 +285,8 @@ RULES = MappingProxyType(
     _named(_same, f"assign clone contiguous {ALIAS_METHOD}")
     | _named(_detach, "detach")
     | _named(_cast, "astype cast float")
-    | _named(_move_axes, "flatten moveaxis permute squeeze swapaxes transpose unsqueeze")
-    | _named(_reshape, "reshape view")
+    | _named(_move_axes, "flatten flatten_ moveaxis permute squeeze swapaxes transpose unsqueeze")
+    | _named(_reshape, "reshape reshape_ view view_shape")
     | _named(_index, "__getitem__")
     | _named(_slice, "slice")
     | _named(_pick, "gather index_select")

@@ -1,85 +1,67 @@
-"""`patch_trainers`: `patch` for the models of Trainers that someone else builds."""
+"""`patch` for the models of Trainers that someone else builds, and exact averaging."""
 
 import functools
+import math
 import warnings
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
-from paddle_tp._paddle.wrappers import is_pipe
-from paddle_tp.fuse.call import PatchOptions
-from paddle_tp.fuse.edits import Edits
+import paddle
+from paddle import Tensor
+
+from paddle_tp._overrides import table
+from paddle_tp._overrides.rows import around
+from paddle_tp._paddle.modes import is_tensor
+from paddle_tp._paddle.wrappers import is_last_stage, is_pipe, pipeline_losses
+from paddle_tp._undo import UndoLog, swapped
+from paddle_tp.fuse import criteria
+from paddle_tp.fuse.call import PatchOptions, Report, Step
+from paddle_tp.fuse.criteria import ancestry
 from paddle_tp.fuse.fusion import Fusion, fuse, fusion_of
-from paddle_tp.fuse.imports import after_import
-from paddle_tp.fuse.libraries import TRAINER_MODULES
-from paddle_tp.fuse.patching import Patch
-from paddle_tp.fuse.report import Report
+from paddle_tp.fuse.lazy import Function
+from paddle_tp.head.api import count_tokens
 
-Function = Callable[..., Any]
-_EDITS = "_paddle_tp_edits"
-
-
-def patch_trainers(
-    *,
-    eval_logits: bool | Literal["ids"] = True,
-    sparse_grad: float | None = None,
-    metrics: bool = False,
-) -> Patch:
-    """Patch the model of every PaddleNLP, PaddleFormers or PaddleFleet Trainer built from now on.
-
-    The library may be imported before or after. Reference models are patched too, and the fusion
-    reaches a loss that the Trainer computes itself, as in DPO or with `criterion=`.
-
-    A model that cannot be fused trains as it would have, with one warning that says why. If that
-    shows only in the middle of a forward pass, the pass is run again without the patch, from the
-    same random state. A model that is patched already keeps its own options.
-
-    Args:
-        eval_logits: as in `patch`.
-        sparse_grad: as in `patch`.
-        metrics: as in `patch`.
-
-    Returns:
-        A `Patch` that reports on all those models, and whose `undo` restores them and the Trainer.
-    """
-    trainers = _Trainers(PatchOptions(eval_logits, sparse_grad, metrics))
-    edits = trainers.edits
-    edits.lines.append(f"Trainers: the head and cross entropy of each are fused {trainers.options}")
-    edits.on_undo(trainers.undo)
-    edits.on_undo(after_import(dict.fromkeys(TRAINER_MODULES, trainers.wrap)))
-    return Patch(edits, trainers.reports)
+_LOG = "_paddle_tp_undo"
+# Many models take a `loss_mask`, but only these hand it on to their criterion.
+_MASKED = tuple(
+    f"{table.FORMERS}.transformers.{folder}."
+    for folder in ("ernie4_5", "ernie4_5_moe", "paddleocr_vl", "phi3")
+)
 
 
-class _Trainers:
-    """Each model and Trainer holds its own edits, so that this keeps none of them alive."""
+class Trainers:
+    """Each model and Trainer holds its own undo log, so that this keeps none of them alive."""
 
     def __init__(self, options: PatchOptions) -> None:
-        self.options, self.edits, self.is_undone = options, Edits(), False
-        self.owned: weakref.WeakSet[Edits] = weakref.WeakSet()
+        self.options, self.log, self.is_undone = options, UndoLog(), False
+        self.owned: weakref.WeakSet[UndoLog] = weakref.WeakSet()
+        self.lines = [f"Trainers: the head and cross entropy of each are fused {options}"]
         self.reports: list[Report] = []
+        self.log.on_undo(self._undo)
+        table.TRAINERS.on_import(self._wrap, self.log)
 
-    def undo(self) -> None:
+    def _undo(self) -> None:
         self.is_undone = True  # someone may have wrapped our `__init__`, which then stays
-        for edits in list(self.owned):
-            edits.undo()
+        for log in list(self.owned):
+            log.undo()
 
-    def wrap(self, module: ModuleType) -> None:
-        stock = module.Trainer.__init__
+    def _own_log(self, holder: Any) -> UndoLog:
+        self.owned.add(log := UndoLog(copied=False))
+        log.set(holder, _LOG, log)
+        return log
 
-        @functools.wraps(stock)
-        def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
-            stock(trainer, *args, **kwargs)
-            if not self.is_undone and _EDITS not in vars(trainer):
-                self._attach(trainer)
+    def _wrap(self, module: ModuleType) -> None:
+        table.TRAINERS.replace(around(self._init), log=self.log, module=module.__name__)
 
-        self.edits.set(module.Trainer, "__init__", init)
-
-    def _attach(self, trainer: Any) -> None:
-        edits = Edits()
-        self.owned.add(edits)
-        edits.set(trainer, _EDITS, edits)
+    def _init(self, stock: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        stock(trainer, *args, **kwargs)
+        if self.is_undone or _LOG in vars(trainer):
+            return
+        log = self._own_log(trainer)
         if (fusion := self._fuse(trainer.model, self.options)) is None:
             return
         if not is_pipe(fusion.model):
@@ -87,10 +69,10 @@ class _Trainers:
             preference = hasattr(trainer, "get_batch_metrics")
             name = "get_batch_metrics" if preference else "compute_loss"
             loss = functools.partial(_loss, fusion, getattr(trainer, name), preference)
-            edits.set(trainer, name, loss)
+            log.set(trainer, name, loss)
         for name in ("train", "evaluate"):  # a subclass sets its reference model after `__init__`
-            stock = getattr(trainer, name)
-            edits.set(trainer, name, functools.partial(self._with_reference, trainer, stock))
+            method = getattr(trainer, name)
+            log.set(trainer, name, functools.partial(self._with_reference, trainer, method))
 
     def _with_reference(self, trainer: Any, stock: Function, *args: Any, **kwargs: Any) -> Any:
         if (reference := getattr(trainer, "ref_model", None)) is not None:
@@ -98,19 +80,18 @@ class _Trainers:
         return stock(*args, **kwargs)
 
     def _fuse(self, model: Any, options: PatchOptions) -> Fusion | None:
-        edits = Edits()
         try:
             if (fusion := fusion_of(model)) is not None and not fusion.is_default:
                 return fusion
-            fusion = fuse(model, options, edits)
+            fusion = fuse(model, options, undo := UndoLog())
         except (TypeError, ValueError) as error:
-            edits.undo()
             text = f"{type(model).__name__} trains unpatched. {error}"
-            self.edits.lines.append(text)
+            self.reports.append(Report(type(model).__name__, warning=f"it is unpatched: {error}"))
             warnings.warn(f"paddle_tp.patch_trainers: {text}", stacklevel=2)
             return None
-        edits.set(fusion, "falls_back", True)
-        self.owned.add(edits)
+        log = self._own_log(fusion)
+        log.on_undo(undo.undo)
+        log.set(fusion, "untried", {True, False})
         self.reports.append(fusion.report)
         return fusion
 
@@ -118,9 +99,92 @@ class _Trainers:
 def _loss(fusion: Fusion, stock: Function, always: bool, *args: Any, **kwargs: Any) -> Any:
     if fusion_of(fusion.model) is not fusion or not (always or fusion.applies()):
         return stock(*args, **kwargs)
+    return fusion.run(stock, args, kwargs, is_loss=True)
 
-    def attempt() -> Any:
-        # The Trainer takes the labels out of its batch, and a second attempt needs them.
-        return stock(*(dict(x) if type(x) is dict else x for x in args), **kwargs)
 
-    return fusion.run(attempt, is_loss=True)
+def average_exactly(trainer: Any, reports: list[Report], log: UndoLog) -> None:
+    if ancestry(trainer).isdisjoint(f"{module}.Trainer" for module in table.TRAINER_MODULES):
+        raise TypeError(
+            f"trainer must be PaddleNLP's or PaddleFormers' Trainer, got {type(trainer).__name__}."
+        )
+    if (fusion := fusion_of(trainer.model)) is None or fusion.report not in reports:
+        raise ValueError("This trainer trains another model than the one that was patched.")
+    if "training_step" in vars(trainer):
+        raise ValueError("This trainer's training_step has been replaced already.")
+    if trainer.criterion is not None:
+        raise ValueError("This trainer has a criterion of its own, which may average in any way.")
+    criterion = _criterion(fusion.model)
+    if not criteria.is_adapted(criterion):
+        raise TypeError(
+            f"average_exactly does not know how {type(fusion.model).__name__} reduces its loss. It "
+            "needs one of the stock criteria that patch corrects, with its own loss_func, and "
+            "without segment or context parallelism."
+        )
+    if (kind := getattr(criterion, "loss_type", "sft")) != "sft":
+        what = "multi-token prediction" if kind == "mtp_sft" else f"the {kind!r} loss"
+        raise NotImplementedError(f"Exact averaging does not cover {what}.")
+    log.set(trainer, "training_step", _WholeSteps(trainer, fusion).training_step)
+
+
+def _criterion(model: Any) -> Any:
+    if not is_pipe(model):
+        return getattr(model, "criterion", None)
+    losses = pipeline_losses(model)
+    return losses[0] if len(losses) == 1 else None
+
+
+class _WholeSteps:
+    """Holds micro-batches back until the step's last, since the divisor needs all their labels."""
+
+    def __init__(self, trainer: Any, fusion: Fusion) -> None:
+        self.trainer, self.fusion = trainer, fusion
+        self.stock: Callable[..., Tensor] = trainer.training_step
+        self.waiting: list[dict[str, Any]] = []
+
+    def training_step(self, model: Any, inputs: dict[str, Any], step_control: int = 0) -> Tensor:
+        if step_control == 0:  # the Trainer starts anew after an epoch that ended in mid-step
+            self.waiting = []
+        self.waiting.append(inputs)
+        if len(self.waiting) < self.trainer.args.gradient_accumulation_steps:
+            return paddle.zeros([])
+        batches, self.waiting = self.waiting, []
+        if is_pipe(self.fusion.model) and not is_last_stage(self.fusion.model):
+            return self._run(model, batches)
+        counted = [self._counted(batch) for batch in batches]
+        count = functools.partial(_count, counted)
+        # The Trainer divides by the number of micro-batches, which auxiliary losses still need.
+        step = Step(count("auto").scale * len(batches))
+        with swapped(self.fusion, step=step):
+            loss = self._run(model, batches)
+        if not math.isclose(step.seen, expected := count(None).total, rel_tol=1e-6):
+            raise RuntimeError(
+                f"The step's batches hold {expected:g} tokens that count, but the fused loss saw "
+                f"{step.seen:g}. Exact averaging needs the labels to reach the model unchanged, "
+                "and the logits to reach its criterion unmade."
+            )
+        return loss
+
+    def _counted(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if not is_tensor(batch.get("labels")):
+            raise ValueError(f"Exact averaging needs a tensor 'labels', got keys {list(batch)}.")
+        model = self.fusion.model
+        masked = not is_pipe(model) and any(name.startswith(_MASKED) for name in ancestry(model))
+        mask = batch.get("loss_mask") if masked else None
+        return criteria.counted(_criterion(model), batch["labels"], mask)
+
+    def _run(self, model: Any, batches: list[dict[str, Any]]) -> Tensor:
+        losses = []
+        for batch in batches[:-1]:
+            with model.no_sync() if isinstance(model, paddle.DataParallel) else nullcontext():
+                losses.append(self.stock(model, batch))
+        return sum(losses, self.stock(model, batches[-1]))
+
+
+def _count(counted: list[dict[str, Any]], group: Any) -> Any:
+    masks = [each["token_weight"] for each in counted]
+    return count_tokens(
+        [each["labels"] for each in counted],
+        token_weight=None if all(mask is None for mask in masks) else masks,
+        ignore_index=counted[0]["ignore_index"],
+        group=group,
+    )

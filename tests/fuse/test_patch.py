@@ -1,8 +1,7 @@
 """`patch` on models of no library. The unpatched model is the reference."""
 
-import collections
 import copy
-import dataclasses
+import pickle
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import paddle
 import pytest
+from paddle._C_ops import sigmoid
 from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional as F
 from scipy.special import log_softmax
 
 import paddle_tp as tp
-from paddle_tp.fuse.patching import fuse_by_default
+from paddle_tp.fuse.fusion import unfuse
+from paddle_tp.fuse.patching import fuse_by_default, unfuse_default, unfused, unrecorded
 from paddle_tp.head.loop import ChunkLoop
 from support.plain_model import Plain, masked_mean, through, token_losses
 from support.steps import (
@@ -33,6 +34,7 @@ from support.steps import (
 )
 
 WEIGHTS = np.linspace(0.5, 3, VOCAB, dtype="float32")
+BANNED = np.where(np.arange(VOCAB) % 3, 0, -np.inf).astype("float32")
 
 
 def test_the_loss_is_the_float64_one():
@@ -57,6 +59,13 @@ CHANGES = {
     "learnt scale": lambda m, z: z * m.gain / (m.gain + 1),
     "softcap": lambda m, z: 0.7 * paddle.tanh(z / 0.7),
     "tanh": lambda m, z: (z * 2).tanh() * 5 / 3,
+    "paddle.flatten": lambda m, z: paddle.flatten(z, 0, 1).reshape(z.shape),
+    "flatten by keywords": lambda m, z: paddle.flatten(x=z, stop_axis=-2).view(z.shape),
+    "flatten as in torch": lambda m, z: paddle.view(z.flatten(end_dim=1), z.shape),
+    "Flatten": lambda m, z: paddle.nn.Flatten(0, 1)(z).reshape([3, LENGTH, -1]),
+    "flatten in place": lambda m, z: (z.flatten_(0, 1), z.reshape([3, LENGTH, VOCAB]))[1],
+    "NumPy scalars": lambda m, z: np.float64(2) * z * np.float32(0.75) / np.int64(3),
+    "a mask before a softcap": lambda m, z: 2 * paddle.tanh((z + paddle.to_tensor(BANNED)) / 2),
     "float64": lambda m, z: z.astype("float64").astype("float32"),
 }
 
@@ -91,6 +100,10 @@ COMPUTATIONS = {
     "non-reentrant": lambda m, h, y: recompute(masked_mean, m.lm_head(h), y, use_reentrant=False),
     "by sequence": lambda m, h, y: token_losses(m.lm_head(h), y).sum(1).square().mean(),
     "detached": lambda m, h, y: masked_mean(m.lm_head(h).detach(), y) * m.gain.sum(),
+    "row by row": lambda m, h, y: sum(map(masked_mean, m.lm_head(h), y)),
+    "softmax_with_cross_entropy": lambda m, h, y: F.softmax_with_cross_entropy(
+        m.lm_head(h), y[..., None]
+    ).mean(),
     "lora": lora,
     "two losses": two_losses,
     "padded": padded,
@@ -147,6 +160,13 @@ def hooked(model, logits):
     return logits
 
 
+def reused_list(model, logits):
+    order = [1, 0, 2]
+    swapped = logits.transpose(order)
+    order.sort()
+    return swapped.sin().transpose([1, 0, 2])
+
+
 UNKNOWN = {
     "sin": lambda m, z: paddle.sin(z),
     "softmax": lambda m, z: F.softmax(z),
@@ -161,6 +181,9 @@ UNKNOWN = {
     "recompute": lambda m, z: recompute(lambda x: x.sin(), z),
     "in place": banned,
     "gradient hook": hooked,
+    "Categorical": lambda m, z: z * paddle.distribution.Categorical(z).entropy()[..., None],
+    "an imported kernel": lambda m, z: sigmoid(z),
+    "a list that changes": reused_list,
 }
 
 
@@ -273,13 +296,13 @@ def test_a_loss_in_another_thread_gets_real_logits():
         assert_same(step(model, batch()), expected)
 
 
-RAW_SINE, RAW_SCALE = paddle._C_ops.sin, paddle._C_ops.scale_
+RAW = {"sine": paddle._C_ops.sin, "scale": paddle._C_ops.scale_}  # out of any module's names
 
 
 def changed_in_place(model, hidden, labels):
     hidden = hidden * 1
     logits = model.lm_head(hidden)
-    RAW_SCALE(hidden, 2.0, 0.0, True)
+    RAW["scale"](hidden, 2.0, 0.0, True)
     return masked_mean(logits, labels)
 
 
@@ -296,7 +319,7 @@ def late_hook_on_real_logits(model, hidden, labels):
 @pytest.mark.parametrize(
     ("compute", "words"),
     [
-        (lambda m, h, y: RAW_SINE(m.lm_head(h)), r"compiled function.*sin\(\)"),
+        (lambda m, h, y: RAW["sine"](m.lm_head(h)), r"compiled function.*sin\(\)"),
         (changed_in_place, "changed in place"),
         (late_hook, "register_hook"),
         (late_hook_on_real_logits, "register_hook"),
@@ -307,41 +330,6 @@ def test_what_cannot_be_honoured_is_an_error_that_names_patch(compute, words):
     model = Plain(compute)
     with patched(model), pytest.raises(TypeError, match=rf"paddle_tp\.patch.*{words}"):
         model(**batch())
-
-
-@pytest.mark.filterwarnings("ignore:paddle_tp.patch")
-def test_kept_logits_can_be_made_until_backward():
-    model, kept = Plain(), []
-    model.lm_head.register_forward_post_hook(lambda layer, inputs, z: kept.append(z))
-    model(**batch())
-    with patched(model):
-        model(**batch())
-        model(**batch())[0].backward()
-    np.testing.assert_array_equal(kept[1].numpy(), kept[0].numpy())
-    with pytest.raises(TypeError, match=r"paddle_tp\.patch.*after their loss's backward"):
-        kept[2].numpy()
-
-
-Pair = collections.namedtuple("Pair", "loss logits")
-
-
-@dataclasses.dataclass
-class Output:
-    loss: object
-    logits: object
-
-
-def test_unmade_logits_are_none_in_any_container():
-    def compute(model, hidden, labels):
-        z = model.lm_head(hidden)
-        loss = masked_mean(z, labels)
-        return {"list": [z], "deep": (1, {"z": z[:, 1:]}), "a": Pair(loss, z), "b": Output(loss, z)}
-
-    model = Plain(compute)
-    with wholly_fused(model):
-        out = model(**batch())
-    assert out["list"] == [None] and out["deep"] == (1, {"z": None})
-    assert out["a"].logits is out["b"].logits is None and out["a"].loss is out["b"].loss
 
 
 def test_calls_without_a_loss_and_evaluation_stay_as_they_were():
@@ -403,7 +391,7 @@ def test_a_masked_mean_goes_through_the_logits_once(name, expected, monkeypatch)
     assert passes == expected
 
 
-def test_interception_is_per_thread_and_ends_with_the_call():
+def test_other_threads_get_real_logits_and_interception_ends_with_the_call():
     def snapshot():
         owners = (paddle, F, paddle._C_ops, paddle.Tensor, paddle.autograd.PyLayer)
         return [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
@@ -434,6 +422,48 @@ def test_a_deep_copy_is_patched_and_has_its_own_weights():
         twin = randomise(copy.deepcopy(model), seed=1)
     with no_logits(twin.lm_head):
         assert_same(step(twin, batch()), step(randomise(Plain(), seed=1), batch()))
+
+
+class Doubling:
+    def __init__(self, model):
+        self.model = model
+
+    def __call__(self, **inputs):
+        return 2 * Plain.forward(self.model, **inputs)[0]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_keeps_the_patch_and_a_forward_of_its_own(duplicate):
+    model = Plain()
+    model.forward = Doubling(model)
+    expected = float(model(**batch()))
+    with patched(model, metrics=True):
+        step(model, batch())
+        twin = duplicate(model)
+    randomise(model, seed=1)
+    with no_logits(twin.lm_head):
+        assert float(twin(**batch())) == pytest.approx(expected, rel=1e-6)
+    unfuse(twin)
+
+
+def test_a_default_fusion_can_be_taken_back_from_a_copy():
+    model = Plain()
+    attributes = set(vars(model))
+    fuse_by_default(model)
+    unfuse_default(twin := copy.deepcopy(model))
+    assert set(vars(twin)) == attributes and b"paddle_tp" not in pickle.dumps(twin)
+    assert twin(**batch())[1] is not None and model(**batch())[1] is None
+
+
+def test_calls_can_go_unrecorded_or_unfused():
+    model, odd = Plain(), through(UNKNOWN["sin"])
+    with patched(model, metrics=True) as handle, patched(odd), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with unrecorded(model), unrecorded(odd):
+            assert model(**batch())[1] is None and odd(**batch()) > 0
+        with unfused(model):
+            assert type(model(**batch())[1]) is paddle.Tensor
+    assert handle.metrics is None and "no loss has reached the patch" in str(handle)
 
 
 def test_patch_takes_over_a_default_fusion():

@@ -2,13 +2,13 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import paddle
 import pytest
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3 as stage3
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 
-from support import fleet_like
 from support.plain_model import Plain, masked_mean, token_losses
 from support.steps import (
     HIDDEN,
@@ -16,7 +16,6 @@ from support.steps import (
     assert_patch_matches,
     assert_same,
     batch,
-    gradients,
     patched,
     randomise,
     step,
@@ -76,21 +75,24 @@ def test_context_parallel_ranks_may_join_their_token_losses(group):
 
 
 @pytest.mark.on(2)
-@pytest.mark.parametrize("chunk", [0, 4])
-@pytest.mark.parametrize(("sequence", "shards"), [(False, False), (False, True), (True, True)])
-def test_paddlefleets_calls_are_fused(sequence, shards, chunk, group, monkeypatch):
-    fleet_like.install(monkeypatch)
-    settings = {"sequence_parallel": sequence, "parallel_output": shards}
-    model = randomise(fleet_like.gpt_model(group, fused_linear_ce_loss_chunk=0, **settings))
-    ids, labels = batch().values()
+@pytest.mark.parametrize("gathered", [False, True])
+@pytest.mark.parametrize("when", ["before the loss", "after the loss", "after the call"])
+@pytest.mark.filterwarnings("ignore:paddle_tp.patch")
+def test_one_rank_alone_may_read_the_logits(when, gathered, group):
+    def compute(model, hidden, labels):
+        z = model.lm_head(hidden)
+        if group.rank == 1 and when == "before the loss":
+            seen.append(z.numpy())
+        loss = (masked_mean if gathered else sharded_loss)(z, labels)
+        if group.rank == 1 and when != "before the loss":
+            seen.append(z.numpy() if when == "after the loss" else z)
+        return loss, z
 
-    def run():
-        return gradients(model, model._loss_fn[0](model.forward(ids), labels))
-
-    expected = run()
-    model.config.fused_linear_ce_loss_chunk = chunk
-    with wholly_fused(model):
-        assert_same(run(), expected)
+    seen, model = [], with_sharded_head(compute, gathered)
+    expected = step(model, batch())
+    with patched(model):
+        assert_same(step(model, batch()), expected)
+    assert group.rank == 0 or np.array_equal(*map(np.asarray, seen))
 
 
 @pytest.mark.on("sharding2")

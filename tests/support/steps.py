@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 import paddle_tp as tp
+from paddle_tp._tree import leaves
 
 VOCAB, HIDDEN, LENGTH = 46, 32, 8
 TOLERANCE = 2e-5  # of the largest expected entry
@@ -97,19 +98,19 @@ def patched_trainers(**keywords):
 def no_logits(head):
     """Fails unless the head runs, and its logits are never made."""
     seen = []
-    hook = head.register_forward_post_hook(lambda layer, inputs, output: seen.append(output))
+
+    def note(layer, inputs, output):
+        """Logits that a hook keeps become real, so this keeps only their record."""
+        if not (isinstance(output, tuple) and len(output) == 4):  # PaddleFormers' factors
+            seen.extend(getattr(z, "_node", None) for z in leaves(output, paddle.is_tensor))
+        ran.append(True)
+
+    ran, hook = [], head.register_forward_post_hook(note)
     try:
         yield
     finally:
         hook.remove()
-    assert seen and not any(map(is_made, seen))
-
-
-def is_made(output):
-    """A stand-in's `repr` is that of its real logits once they exist."""
-    if isinstance(output, tuple | list):  # the factors, or several heads' results
-        return len(output) != 4 and any(map(is_made, output))
-    return repr(output).startswith("Tensor(")
+    assert ran and all(node is not None and node.factors is not None for node in seen)
 
 
 @contextlib.contextmanager

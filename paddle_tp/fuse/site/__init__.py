@@ -1,39 +1,74 @@
 """What `paddle-tp run` does inside each Python process of its command.
 
 This folder goes first on the command's PYTHONPATH, where Python finds `sitecustomize`. Nothing
-imports Paddle until the process itself imports a Trainer.
+imports Paddle until the process itself imports a Trainer. Such a process leaves its summary in a
+temporary folder. The outermost Python, which is often a launcher, prints one of them as it ends.
 """
 
+import atexit
 import functools
 import importlib
 import json
 import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from paddle_tp.fuse.imports import after_import
-from paddle_tp.fuse.libraries import FORMERS, TRAINER_MODULES
+from paddle_tp._overrides import table
 
-OPTIONS = "PADDLE_TP_RUN"
+OPTIONS, COMMAND, _SUMMARIES = "PADDLE_TP_RUN", "PADDLE_TP_RUN_PID", "PADDLE_TP_RUN_SUMMARIES"
 
 
 def start() -> None:
-    options = json.loads(os.environ[OPTIONS])
+    options, process = json.loads(os.environ[OPTIONS]), os.getpid()
+    if _SUMMARIES not in os.environ:
+        os.environ[_SUMMARIES] = tempfile.mkdtemp(prefix=f"paddle-tp-{process}-")
+    folder = Path(os.environ[_SUMMARIES])
+    if folder.name.startswith(f"paddle-tp-{process}-"):  # which still holds after an exec
+        atexit.register(_print_summary, folder, process)
 
     @functools.cache
     def patch_once() -> None:
-        importlib.import_module("paddle_tp.fuse.trainers").patch_trainers(**options)
+        patching = importlib.import_module("paddle_tp.fuse.patching")
+        summary = functools.partial(patching.summary, patching.patch_trainers(**options))
+        atexit.register(_leave_summary, folder, summary)
 
-    after_import(dict.fromkeys(TRAINER_MODULES, lambda module: patch_once()))
-    after_import(
-        dict.fromkeys(TRAINER_MODULES, functools.partial(_on_cpu, "repair_trainer"))
-        | {
-            f"{FORMERS}.cli.launcher": functools.partial(_on_cpu, "repair_launcher"),
-            f"{FORMERS}.cli.train.dpo.dpo_trainer": functools.partial(_on_cpu, "repair_dpo"),
-        }
-    )
+    table.TRAINERS.on_import(lambda module: patch_once())
+    for row, repair in (
+        (table.CPU_TRAINER, "repair_trainer"),
+        (table.CPU_LAUNCHER, "repair_launcher"),
+        (table.CPU_DPO, "repair_dpo"),
+    ):
+        row.on_import(functools.partial(_on_cpu, repair))
 
 
 def _on_cpu(repair: str, module: ModuleType) -> None:
-    repairs = importlib.import_module("paddle_tp.fuse.cpu_trainers")
+    repairs = importlib.import_module("paddle_tp.fuse.site.cpu")
     if repairs.has_only_cpus():
         getattr(repairs, repair)(module)
+
+
+def _rank() -> int:
+    return int(os.environ.get("PADDLE_TRAINER_ID", 0))
+
+
+def _leave_summary(folder: Path, summary: Any) -> None:
+    if folder.is_dir() and (found := summary()) is not None:
+        (folder / str(os.getpid())).write_text(json.dumps([_rank(), *found]))
+
+
+def _print_summary(folder: Path, process: int) -> None:
+    """That of the first rank that saw a loss, which in a pipeline is on the last stage."""
+    if os.getpid() != process:  # a fork
+        return
+    found = [json.loads(text) for path in folder.iterdir() if (text := path.read_text())]
+    shutil.rmtree(folder, ignore_errors=True)
+    is_the_job = "paddle" in sys.modules or os.environ.get(COMMAND) == str(process)
+    if not found and is_the_job:
+        found = [[_rank(), False, "no loss was fused: no process reported a Trainer."]]
+    if any(rank == 0 for rank, _, _ in found):
+        line = min(found, key=lambda each: (not each[1], each[0]))[2]
+        print(f"paddle-tp run: {line}", file=sys.stderr, flush=True)
