@@ -346,6 +346,29 @@ UNIFIED_CHECKPOINTS = Row(
 
 # `parallelize`.
 
+DROPOUT = Row(
+    "dropout on split tensors",
+    tuple(
+        f"paddle._C_ops:{name}?"
+        for name in (
+            *("dropout", "dropout_", "fused_dropout_add", "memory_efficient_attention"),
+            *("flash_attn", "flash_attn_qkvpacked", "flashmask_attention"),
+            *("flash_attn_unpadded", "flash_attn_varlen_qkvpacked"),
+        )
+    ),
+    trigger="`parallelize` on several ranks.",
+    reason="Inside a parallelized model, a tensor that is split needs a mask of the rank's own.",
+)
+SPLIT_MODEL = Row(
+    "the model that you pass to `parallelize`",
+    (),
+    changes="its layers' `forward`, head counts and tables of parameters, and those of its "
+    "methods that read a weight",
+    trigger="`parallelize` on several ranks.",
+    reason="The layers' own code must see shards where they are split, and else dense weights.",
+    undo="`to_dense` takes it back in its copy.",
+)
+
 # `patch` and `patch_trainers`.
 
 NLP, FORMERS, FLEET_LIBRARY = "paddlenlp", "paddleformers", "paddlefleet"

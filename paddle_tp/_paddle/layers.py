@@ -4,7 +4,7 @@ from typing import Any
 
 import paddle
 
-PARAMETER_TABLE = "_parameters"
+PARAMETER_TABLE, BUFFER_TABLE = "_parameters", "_buffers"
 
 
 def to_param_attr(attr: Any) -> paddle.ParamAttr:
@@ -31,6 +31,19 @@ def layer_norm_shape(layer: paddle.nn.LayerNorm) -> list[int]:
 def parameter_table(layer: paddle.nn.Layer) -> dict[str, Any]:
     """The dict in which a layer looks its own parameters up."""
     return vars(layer)[PARAMETER_TABLE]
+
+
+def buffer_table(layer: paddle.nn.Layer) -> dict[str, Any]:
+    """That of its buffers. Paddle also keeps there any other tensor that is an attribute."""
+    return vars(layer)[BUFFER_TABLE]
+
+
+def children_of(layer: paddle.nn.Layer) -> dict[str, Any]:
+    return vars(layer)["_sub_layers"]
+
+
+def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
+    return bool(layer._forward_post_hooks)
 
 
 def embedding_extras(layer: paddle.nn.Embedding) -> list[str]:

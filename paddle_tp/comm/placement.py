@@ -191,6 +191,13 @@ def place(parameter: Tensor, placement: Placement) -> None:
     parameter.__deepcopy__ = functools.partial(_copy_with_marks, weakref.ref(parameter))
 
 
+def unplace(parameter: Tensor) -> None:
+    """Take `place` back."""
+    for name in (_ATTRIBUTE, "split_axis", "is_firstly_shared", "__deepcopy__"):
+        vars(parameter).pop(name, None)
+    parameter.is_distributed = False
+
+
 def placement_of(x: Tensor) -> Placement | None:
     """What `place` recorded. None for a tensor that no paddle_tp layer or plan has placed."""
     return getattr(x, _ATTRIBUTE, None)

@@ -6,7 +6,10 @@ along `sequence_axis`.
 """
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from paddle_tp import _checks
@@ -93,11 +96,94 @@ def row_parallel_linear(
     check_linear(("x", "weight"), x, weight, bias, False)
     if (group := check_group(group)) is None:
         return linear(x, weight, bias)
-    y = linear(x, weight, None) if in_static_graph() else _shard_linear(x, weight, None, False)
+    y = partial_linear(x, weight, None)
     if _checks.flag("sequence_parallel", sequence_parallel):
         y = collectives.reduce_scatter(y, group, token_axis(x, sequence_axis), sizes)
         return add_bias(y, bias, [group])
     return add_bias(collectives.all_reduce(y, group), bias, [])
+
+
+def partial_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """This rank's term of a row-parallel product, for the caller to sum over the ranks."""
+    return linear(x, weight, bias) if in_static_graph() else _shard_linear(x, weight, bias, False)
+
+
+class SharedInput:
+    """One input of several column-parallel linears, such as attention's q, k and v. Eager only.
+
+    Together they cost what one `column_parallel_linear` does, with the same overlap: each linear's
+    backward makes only its term of the input's gradient, and all weight gradients are made while
+    the ranks sum those terms.
+
+    Args:
+        x: the same on every rank, or with `slices` this rank's slice of `axis`.
+        operands: the weight and bias of each linear.
+        gathered: the slices joined, if the caller has them already.
+
+    Attributes:
+        whole: all tokens. Other work that differs between the ranks may use it too.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        operands: Sequence[tuple[Tensor, Tensor | None]],
+        group: Group,
+        axis: int = 0,
+        slices: Sequence[int] | None = None,
+        gathered: Tensor | None = None,
+    ) -> None:
+        x = cast(x, product_dtype(x, operands[0][0])) if operands else x
+        parameters = [each for pair in operands for each in pair]
+        wanted = [needs_gradient(each) for each in parameters]
+        sums, saves, dtype = needs_gradient(x), any(wanted[::2]), dtype_name(x)
+        upstream: list[list[Tensor]] = [[] for _ in operands]
+
+        def forward(x: Tensor, *_: Tensor | None) -> Tensor:
+            if gathered is None:
+                return _gathering(x, group, axis, slices).wait()
+            return cast(gathered.detach(), dtype)
+
+        def backward(terms: Tensor, x: Tensor, *_: None) -> Gradients:
+            whole = _gathering(x, group, axis, slices).wait() if saves else x
+            summing = _summing(terms, group, axis, slices, overwrite=False) if sums else None
+            gradients: list[Tensor | None] = []
+            for index, parameter in enumerate(parameters):
+                make = token_sum if index % 2 else partial(token_product, whole)
+                parts = [make(dy) for dy in upstream[index // 2] if wanted[index]]
+                unused = paddle.zeros_like(parameter) if wanted[index] and not parts else None
+                gradients.append(sum(parts[1:], parts[0]) if parts else unused)
+            upstream.clear()
+            return [summing and summing.wait(), *gradients]
+
+        flags = [saves, *[False] * len(parameters)]
+        self.whole = custom_gradient(forward, backward, [x, *parameters], save_inputs=flags)
+        self._operands, self._upstream = operands, upstream
+
+    def linear(self, index: int) -> Tensor:
+        """[..., K] @ [K, M / P] + [M / P], with the operands at `index`."""
+        weight, bias = (x if x is None else x.detach() for x in self._operands[index])
+        upstream = self._upstream
+
+        def backward(dy: Tensor) -> Gradients:
+            upstream[index].append(dy)
+            return [product(dy, weight, transpose_b=True)]
+
+        return custom_gradient(lambda x: linear(x, weight, bias), backward, [self.whole])
+
+
+def _gathering(x: Tensor, group: Any, axis: int, slices: transport.Sizes) -> Pending[Tensor]:
+    return ready(x) if slices is None else transport.start_all_gather(x, group, axis, slices)
+
+
+def _summing(
+    term: Tensor, group: Group | None, axis: int, slices: transport.Sizes, overwrite: bool = True
+) -> Pending[Tensor]:
+    if group is None:
+        return ready(term)
+    if slices is None:
+        return transport.start_all_reduce(term, group, overwrite=overwrite)
+    return transport.start_reduce_scatter(term, group, axis, slices)
 
 
 def _shard_linear(
@@ -114,25 +200,16 @@ def _shard_linear(
     dtype = dtype_name(x)
     wanted = [needs_gradient(tensor) for tensor in (x, weight, bias)]
 
-    def whole(x: Tensor, slices: transport.Sizes) -> Pending[Tensor]:
-        return ready(x) if slices is None else transport.start_all_gather(x, group, axis, slices)
-
-    def summed(share: Tensor, slices: transport.Sizes) -> Pending[Tensor]:
-        if group is None:
-            return ready(share)
-        if slices is None:
-            return transport.start_all_reduce(share, group, overwrite=True)
-        return transport.start_reduce_scatter(share, group, axis, slices)
-
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None, _: Tensor | None) -> Tensor:
-        return linear(whole(x, slices).wait(), weight, bias, transpose_y)
+        return linear(_gathering(x, group, axis, slices).wait(), weight, bias, transpose_y)
 
     def backward(dy: Tensor, x: Tensor, weight: Tensor, _: Tensor, traced: Tensor) -> Gradients:
         parts = slices if traced is None else traced
-        gathering = whole(x, parts) if wanted[1] else None
+        gathering = _gathering(x, group, axis, parts) if wanted[1] else None
         summing = of_weight = None
         if wanted[0]:
-            summing = summed(cast(product(dy, weight, transpose_b=not transpose_y), dtype), parts)
+            term = cast(product(dy, weight, transpose_b=not transpose_y), dtype)
+            summing = _summing(term, group, axis, parts)
         if gathering is not None:
             x = gathering.wait()
             of_weight = token_product(dy, x) if transpose_y else token_product(x, dy)

@@ -1,128 +1,162 @@
-"""The ranks' slices of [batch, time, hidden] activations, during one call of a model."""
+"""Sequence parallelism: in a model's blocks, each rank works on its own slice of the tokens."""
 
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
-import paddle
 from paddle import Tensor
+from paddle.nn import Layer
 
-from paddle_tp._paddle.autograd import custom_gradient
-from paddle_tp._paddle.groups import Group
-from paddle_tp._paddle.tensors import contiguous, join, narrow, pad, resized
+from paddle_tp._paddle.autograd import needs_gradient
 from paddle_tp.comm import collectives
-from paddle_tp.plan.scope import current_scope, tensors_in
+from paddle_tp.plan.scope import (
+    Cache,
+    Inputs,
+    Tokens,
+    call_with,
+    current_scope,
+    entered,
+    floats_in,
+    is_by_head,
+    memory_of,
+    substitute,
+)
+from paddle_tp.plan.split import describe
 
-TIME = 1
+Function = Callable[..., Any]
+_WAY_OUT = "Pass parallelize an example that takes this path, or turn sequence_parallel off."
 
 
-class TimeSlices:
-    """Time is padded to a multiple of the ranks, so slices are equal and none is empty.
+@dataclass
+class Trunk:
+    """One call of the layer that runs a list of blocks."""
 
-    So no rank has to ask another for a size. The padding is dropped whenever slices are gathered,
-    and thus gets no gradient. Every rank builds the same graph, whatever its slice holds, because
-    backward orders its collectives by the graph's shape.
+    tokens: Tokens | None = None
+    running: bool = True  # afterwards only a recompute can come
+    pending: Any = None  # the state of the slice that the next block must get
+    slices: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)
+
+
+class Block:
+    """One of a list's blocks. Unless it is `sliced`, it gets whole tokens, for `reason`."""
+
+    def __init__(self, name: str, layer: Layer, blocks: "Blocks", last: bool) -> None:
+        self.name, self.layer, self.blocks, self.last = name, layer, blocks, last
+        self.sliced, self.reason = True, ""
+        self.verified = self.reached = False
+
+    def __str__(self) -> str:
+        return describe(self.name, self.layer)
+
+    def forward(self, stock: Function, *args: Any, **kwargs: Any) -> Any:
+        self.reached, scope = True, current_scope()
+        if scope.observer is None:
+            return self.run(stock, (args, kwargs))
+        return scope.observer(self, functools.partial(self.run, stock), (args, kwargs))
+
+    def run(self, stock: Function, inputs: Inputs) -> Any:
+        outer, tensors = current_scope(), floats_in(inputs)
+        trunk = None if self.blocks.joined else outer.trunks.get(self.blocks)
+        if not self.blocks.joined and trunk is None:
+            raise RuntimeError(
+                f"{self.name} was used outside its list of blocks. Under sequence parallelism, "
+                "call the model as a whole, and recompute only through fleet's recompute."
+            )
+        hidden = next((x for x in tensors if x.ndim == 3), None)
+        tokens, is_slice = self._tokens(hidden, trunk)
+        if hidden is None or tokens is None:
+            return stock(*inputs[0], **inputs[1])
+        sliced, replacements = self.sliced and self.can_slice(tensors, hidden, tokens), {}
+        if sliced != is_slice:
+            replacements[id(hidden)] = _converted(hidden, tokens, sliced)
+        for x in tensors if sliced else ():  # it meets only this rank's tokens
+            if x is not hidden and needs_gradient(x) and not is_by_head(x):
+                replacements[id(x)] = collectives.copy(x, outer.group)
+        with entered(outer, tokens=tokens if sliced else None, cache=Cache()):
+            output = call_with(self.name, stock, inputs, replacements)
+        y, *others = floats_in(output)
+        if sliced and (not tokens.is_slice(y) or any(_has_own_tokens(x, y) for x in others)):
+            raise RuntimeError(
+                f"Under sequence parallelism {self} must return one slice of the hidden states, "
+                f"but gave the shapes {[list(x.shape) for x in (y, *others)]}. {_WAY_OUT}"
+            )
+        fits = sliced or list(y.shape[:-1]) == [tokens.batch, tokens.length]
+        hands_on = trunk is not None and trunk.tokens == tokens and not self.last and fits
+        result = y if hands_on == sliced else _converted(y, tokens, hands_on)
+        if trunk is not None and trunk.running:
+            trunk.pending = _state(result) if hands_on else None
+            if hands_on:
+                trunk.slices[id(result)] = result
+        return substitute(output, {id(y): result})
+
+    def _tokens(self, hidden: Tensor | None, trunk: Trunk | None) -> tuple[Tokens | None, bool]:
+        """None if there are too few to slice. Also whether `hidden` is a slice already."""
+        known = trunk and trunk.tokens
+        is_slice = bool(known and hidden is not None and known.is_slice(hidden))
+        if trunk and trunk.running and trunk.pending != (_state(hidden) if is_slice else None):
+            raise RuntimeError(
+                f"Under sequence parallelism {self} must get the previous block's result as it "
+                f"is, but the code between the blocks has changed it. {_WAY_OUT}"
+            )
+        if is_slice or hidden is None:
+            return known or None, is_slice
+        group, (batch, length, _) = current_scope().group, hidden.shape
+        tokens = Tokens(group, batch, length) if length > group.nranks and batch else None
+        if trunk is not None and trunk.tokens is None:
+            trunk.tokens = tokens
+        return tokens, False
+
+    @staticmethod
+    def can_slice(tensors: list[Tensor], hidden: Tensor, tokens: Tokens) -> bool:
+        """Slices are known by their shape, so no whole input may have it, on any rank."""
+        return not any(
+            x.ndim == 3 and x.shape[0] == tokens.batch and x.shape[1] in tokens.sizes
+            for x in tensors
+            if x is not hidden
+        )
+
+
+class Blocks:
+    """A list of blocks, which hand slices from one to the next.
+
+    The hidden states are whole again after the last, before the model's code can pick a position.
+    If that code works on them between the blocks, they are `joined` after each.
     """
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
-        self.running = True  # False once only a recompute can still come
-        self.is_split = False  # whether the activations are slices at this point of the call
-        self.opener: Any = None  # the layer at which they were split
-        self.tracks_gradients = paddle.is_grad_enabled()
-        self.batch = self.length = 0
-        self.first_arguments: list[Tensor] = []  # the first block's, which are whole
-        self.views: list[Tensor] = []  # the parameters that were read between the blocks
-        self.whole: dict[str, list[int]] = {}  # by block, the positions of its whole arguments
+    def __init__(self, name: str, layer: Layer, blocks: Mapping[str, Layer]) -> None:
+        self.name, self.layer = name, layer
+        self.joined, self.reason = False, ""
+        self.blocks = [
+            Block(name, layer, self, index == len(blocks) - 1)
+            for index, (name, layer) in enumerate(blocks.items())
+        ]
 
-    @property
-    def size(self) -> int:
-        return -(-self.length // self.group.nranks)
-
-    def split(self, x: Tensor) -> Tensor:
-        """Begin the region: whole activations with full gradients become slices."""
-        self.batch, self.length = x.shape[:2]
-        # Copies of a real token, unlike zeros, are safe in any norm.
-        last = narrow(x, TIME, self.length - 1, self.length).detach()
-        padding = [last] * (self.size * self.group.nranks - self.length)
-        padded = join([x, *padding], TIME) if padding else x
-        return collectives.split(padded, self.group, TIME, self._sizes)
-
-    def gather(self, x: Tensor) -> Tensor:
-        """End the region."""
-        return self._unpadded(collectives.gather(x, self.group, TIME, self._sizes))
-
-    def all_gather(self, x: Tensor) -> Tensor:
-        return self._unpadded(collectives.all_gather(x, self.group, TIME, self._sizes))
-
-    def reduce_scatter(self, name: str, x: Tensor) -> Tensor:
-        if x.ndim != 3 or list(x.shape[:2]) != [self.batch, self.length]:
-            raise ValueError(
-                f"Under sequence parallelism, the last linear of {name} must get [batch, time, "
-                f"features] = [{self.batch}, {self.length}, ...], but gave {list(x.shape)}."
+    def forward(self, stock: Function, *args: Any, **kwargs: Any) -> Any:
+        trunk, scope = Trunk(), current_scope()
+        try:
+            with entered(scope, trunks={**scope.trunks, self: trunk}):
+                output = stock(*args, **kwargs)
+        finally:
+            trunk.running = False
+        if trunk.pending is not None:
+            raise RuntimeError(
+                f"Under sequence parallelism {describe(self.name, self.layer)} must run its last "
+                f"block last, since that is where the slices are joined. {_WAY_OUT}"
             )
-        padded = pad(x, TIME, self.size * self.group.nranks)
-        return collectives.reduce_scatter(padded, self.group, TIME, self._sizes)
-
-    def among_zeros(self, x: Tensor) -> Tensor:
-        """The whole length, with zeros for the other ranks' tokens. Nothing is sent."""
-        return custom_gradient(self._among_zeros, lambda gradient: [self.take(gradient)], [x])
-
-    def own(self, x: Tensor) -> Tensor:
-        """The reverse of `among_zeros`."""
-        if x.ndim != 3 or x.shape[TIME] != self.length:
-            raise ValueError(
-                f"Under sequence parallelism a split layer must return [batch, {self.length}, "
-                f"hidden], got {list(x.shape)}."
-            )
-        return custom_gradient(self.take, lambda gradient: [self._among_zeros(gradient)], [x])
-
-    def take(self, x: Tensor) -> Tensor:
-        """This rank's slice of a whole tensor, with zeros for the padding."""
-        return contiguous(pad(narrow(x, TIME, *self.bounds), TIME, self.size))
-
-    def only_slice(self, name: str, inputs: Any) -> Tensor:
-        """The one input of the layer `name` that is a slice."""
-        found = {id(x): x for x in tensors_in(inputs) if x.ndim == 3 and x.is_floating_point()}
-        slices = [x for x in found.values() if list(x.shape[:2]) == [self.batch, self.size]]
-        # With a single token, whole tensors such as rotary angles have a slice's shape too.
-        if not slices or (len(slices) > 1 and self.length > 1):
-            raise ValueError(
-                f"Under sequence parallelism, {name} must get one slice of the hidden states, of "
-                f"shape [{self.batch}, {self.size}, hidden], but its 3-D inputs have the shapes "
-                f"{[list(x.shape) for x in found.values()]}."
-            )
-        return slices[0]
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        """This rank's real tokens."""
-        start = self.group.rank * self.size
-        return min(start, self.length), min(start + self.size, self.length)
-
-    @property
-    def _sizes(self) -> list[int]:
-        return [self.size] * self.group.nranks
-
-    def _unpadded(self, x: Tensor) -> Tensor:
-        return contiguous(narrow(x, TIME, 0, self.length))
-
-    def _among_zeros(self, x: Tensor) -> Tensor:
-        start, stop = self.bounds
-        before, after = (
-            paddle.zeros(resized(x.shape, TIME, size), x.dtype)
-            for size in (start, self.length - stop)
-        )
-        return join([before, narrow(x, TIME, 0, stop - start), after], TIME)
+        collected = [x for x in floats_in(output) if id(x) in trunk.slices]
+        return substitute(output, {id(x): _converted(x, trunk.tokens, False) for x in collected})
 
 
-def running_tokens(name: str, sliced: bool) -> TimeSlices | None:
-    """The slices that the layer `name` works on, if it is `sliced`: inside the split region."""
-    tokens = getattr(current_scope(), "tokens", None)
-    if tokens is not None and not tokens.running:
-        return tokens if sliced else None
-    if sliced != (tokens is not None and tokens.is_split):
-        raise RuntimeError(
-            f"{name} was used {'outside' if sliced else 'inside'} the sequence-parallel region, "
-            "which runs from the first block to the last. Call the model as a whole, and "
-            "recompute only through fleet's recompute."
-        )
-    return tokens if sliced else None
+def _converted(x: Tensor, tokens: Any, to_slice: bool) -> Tensor:
+    return tokens.apply(collectives.split if to_slice else collectives.gather, x)
+
+
+def _state(x: Any) -> tuple[int, ...]:
+    return *memory_of(x), x.inplace_version
+
+
+def _has_own_tokens(x: Tensor, hidden: Tensor) -> bool:
+    batch, size, _ = hidden.shape
+    return list(x.shape[:-1]) in ([batch, size], [batch * size]) and not is_by_head(x)

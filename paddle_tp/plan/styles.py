@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from paddle_tp import _checks
 
 PACKINGS = ("parts", "groups")
+MLP_INPUTS = ("gate_proj", "up_proj", "gate_up_proj", "gate_up_fused_proj")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,7 @@ class Attention:
         qkv: that of a linear that makes all three. It is used if the layer has it.
         output: that of the linear that takes the heads' results.
         packing: how `qkv` is packed: "parts" is [Q | K | V], and "groups" is one [Q | K | V] for
-            each key-value head. None learns it from `example` or from a known class.
+            each key-value head. None tries both.
         head_dim: the size of a head. None reads the layer's `head_dim`, or its number of heads.
         widths: names of further attributes that count the query heads' features, such as the
             size at which `forward` splits `qkv`. They shrink to this rank's share.

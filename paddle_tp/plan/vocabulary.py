@@ -1,4 +1,4 @@
-"""Embeddings and heads of an existing model, split in place by vocabulary."""
+"""Embeddings and heads of an existing model, split by vocabulary."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,135 +8,135 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_tp._paddle.groups import Group
-from paddle_tp._paddle.layers import embedding_extras, embedding_padding_index, parameter_table
+from paddle_tp._paddle.layers import (
+    PARAMETER_TABLE,
+    embedding_extras,
+    embedding_padding_index,
+    parameter_table,
+)
 from paddle_tp._paddle.modes import dtype_name
 from paddle_tp._paddle.tensors import cast, computable, to_host
+from paddle_tp._undo import swapped
 from paddle_tp.comm import collectives
-from paddle_tp.comm.placement import Placement, placement_of
+from paddle_tp.comm.placement import Placement
 from paddle_tp.fuse.products import defer_head
 from paddle_tp.ops.embedding import check_ids, partial_embedding, zero_unless
 from paddle_tp.ops.linear import column_parallel_linear
-from paddle_tp.ops.matmul import linear
-from paddle_tp.plan.changes import Changes, OnRanks
-from paddle_tp.plan.gradients import view_parameters
-from paddle_tp.plan.matching import Match
-from paddle_tp.plan.projections import Slot, holding
-from paddle_tp.plan.scope import current_scope, in_scope
-from paddle_tp.plan.sequence import running_tokens
+from paddle_tp.plan.scope import Cache, Inputs, current_scope, entered, shard_placement
+from paddle_tp.plan.shard import Unit
+from paddle_tp.plan.split import Split, dotted
 
 
-class SplitVocabulary(OnRanks):
-    """Runs one embedding or head. Any other code that reads its parameters gets them gathered."""
+class VocabularyUnit(Unit):
+    """A lookup or a product runs on the shard. Any other code gets the weight gathered."""
 
-    def __init__(self, match: Match, group: Group, axis: int) -> None:
-        """Look at the layer while its weight, which other layers may share, is still dense."""
-        super().__init__(group)
-        self._name, self._layer, self._axis = match.name, match.layer, axis
-        self._placement = Placement.even(self._own("weight").shape, [(axis, group)])
-        self._forward: Callable[..., Any] = in_scope
-        if type(match.layer).forward is nn.Embedding.forward:
-            self._forward = self._embedding
-        elif not isinstance(match.layer, nn.Embedding) and self._is_plain_head():
-            self._forward = self._head
+    def __init__(self, name: str, layer: nn.Layer, axis: int, group: Group) -> None:
+        own = parameter_table(layer)
+        cuts = {dotted(name, "weight"): Placement.even(own["weight"].shape, [(axis, group)])}
+        self.is_head = not isinstance(layer, nn.Embedding)
+        self.scale = _scale_of_head(layer, axis) if self.is_head else _scale_of_embedding(layer)
+        if self.is_head and self.scale is not None and own.get("bias") is not None:
+            cuts[dotted(name, "bias")] = Placement.even(own["bias"].shape, [(0, group)])
+        splits = [Split(1, "by vocabulary", cuts), Split(3, "gathered for use", cuts)]
+        super().__init__(name, {name: layer}, splits[self.scale is None :], surrounds=False)
+        if self.scale is None:
+            self.reason = f"it computes more than a {'product' if self.is_head else 'lookup'}"
 
-    def install(self, changes: Changes) -> None:
-        changes.shard(self._own("weight"), self._placement)
-        if self._forward == self._head and (bias := self._own("bias")) is not None:
-            changes.shard(bias, Placement.even(bias.shape, [(0, self.group)]))
-        view_parameters(self._layer, gathered, changes)
-        changes.wrap(self._layer, self._forward)
-
-    def _own(self, name: str) -> Any:
-        return parameter_table(self._layer).get(name)
-
-    def _embedding(self, stock: Callable[..., Tensor], *args: Tensor, **kwargs: Tensor) -> Tensor:
-        (ids,), vocab = (*args, *kwargs.values()), self._placement.dense_shape[0]
-        _refuse_split_work(self._name)
-        check_ids(ids, vocab, self.group)
-        found = partial_embedding(ids, self._own("weight"), self._placement.spans[0][0], vocab)
-        if (padding := embedding_padding_index(self._layer)) is not None:
-            found = zero_unless(found, ids != padding % vocab)
-        return collectives.all_reduce(found, self.group)
-
-    def _head(self, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
-        _refuse_split_work(self._name)
-        hidden, *options = (*args, *kwargs.values())
-        if any(option is not None for option in options):
-            return in_scope(stock, *args, **kwargs)
-        operands, sizes = (self._own("weight"), self._own("bias")), self._placement.cuts[0].sizes
-        transpose_y = self._axis == 0
+    def run(self, stock: Callable[..., Any], inputs: Inputs) -> Any:
+        scope, own = current_scope(), parameter_table(self.layer)
+        x, *options = (*inputs[0], *inputs[1].values())
+        weight, bias = own.get("weight"), own.get("bias")
+        placement = shard_placement(weight)
+        # Inside a split layer or block, the ranks do not bring the same tokens and gradients.
+        apart = scope.tokens is not None or scope.split.step is not None
+        if self.split.step != 1 or placement is None or apart or any(_is_set(o) for o in options):
+            with entered(scope, cache=Cache()):
+                return stock(*inputs[0], **inputs[1])
+        (cut,) = placement.cuts
+        if not self.is_head:
+            return self._lookup(x, weight, placement, cut.group)
 
         def logits() -> Tensor:
-            shard = column_parallel_linear(hidden, *operands, self.group, transpose_y=transpose_y)
-            return collectives.gather(shard, self.group, -1, sizes)
+            shard = column_parallel_linear(x, weight, bias, cut.group, transpose_y=cut.axis == 0)
+            return collectives.gather(shard, cut.group, -1, cut.sizes)
 
-        layout = {"group": self.group, "gathered": True, "sizes": sizes}
-        return defer_head(logits, hidden, *operands, transpose_y=transpose_y, **layout)
+        layout = {"group": cut.group, "gathered": True, "sizes": cut.sizes}
+        return defer_head(logits, x, weight, bias, transpose_y=cut.axis == 0, **layout)
 
-    @paddle.no_grad()
-    def _is_plain_head(self) -> bool:
-        """Whether it computes the product and no more. A cap or a scale shows on large inputs."""
-        layer, weight = self._layer, self._own("weight")
-        if type(layer).forward is nn.Linear.forward and "forward" not in vars(layer):
-            return True
-        if layer.sublayers() or len(layer.parameters()) > 1 + (self._own("bias") is not None):
-            return False
-        values = np.random.default_rng(0).normal(0, 100, (1, 2, weight.shape[1 - self._axis]))
-        hidden = cast(paddle.to_tensor(values, "float32", weight.place), dtype_name(weight))
-        weight = cast(computable(weight) + 0.1, dtype_name(weight))  # zeros would hide a cap
-        expected = to_host(linear(hidden, weight, self._own("bias"), self._axis == 0), "float64")
-        tolerance = (1e-3 if weight.element_size() > 2 else 2**-6) * np.abs(expected).max()
-        mode, results = layer.training, []
-        try:
-            with holding([(Slot(layer, "weight"), weight)]):
-                for training in (False, True):
-                    layer.training = training
-                    results.append(to_host(layer.forward(hidden), "float64"))
-        except (TypeError, ValueError, AttributeError):  # it takes or returns something else
-            return False
-        finally:
-            layer.training = mode
-        return all(
-            actual.shape == expected.shape and np.abs(actual - expected).max() <= tolerance
-            for actual in results
+    def _lookup(self, ids: Tensor, weight: Tensor, placement: Placement, group: Group) -> Tensor:
+        vocab = placement.dense_shape[0]
+        check_ids(ids, vocab, group)
+        found = partial_embedding(ids, weight, placement.spans[0][0], vocab)
+        if (padding := embedding_padding_index(self.layer)) is not None:
+            found = zero_unless(found, ids != padding % vocab)
+        found = collectives.all_reduce(found, group)
+        return found if self.scale == 1 else cast(computable(found) * self.scale, dtype_name(found))
+
+
+def _is_set(option: Any) -> bool:
+    return option is not None and option is not False
+
+
+def _scale_of_embedding(layer: nn.Embedding) -> float | None:
+    """The factor by which it multiplies the rows that it looks up, if that is all it does."""
+    if embedding_extras(layer):
+        return None
+    if type(layer).forward is nn.Embedding.forward and "forward" not in vars(layer):
+        return 1
+    weight = parameter_table(layer)["weight"]
+    vocab, dtype = weight.shape[0], dtype_name(weight)
+    rows = np.ones((vocab, 3))
+    rows[:, 1:] = np.random.default_rng(0).choice([-64, -2, 0.5, 4], (vocab, 2))
+    results = _results(layer, paddle.arange(vocab)[None], weight=_tensor(rows, dtype))
+    if (padding := embedding_padding_index(layer)) is not None:
+        rows[padding] = 0
+    if results is None or results[0].shape != (1, *rows.shape):
+        return None
+    scale = float(np.median(results[0][0, :, 0]))
+    return scale if all(np.array_equal(each[0], scale * rows) for each in results) else None
+
+
+def _scale_of_head(layer: nn.Layer, axis: int) -> float | None:
+    """1 if it computes the product and no more. A cap shows on large logits."""
+    if type(layer).forward is nn.Linear.forward and "forward" not in vars(layer):
+        return 1
+    own, rng = parameter_table(layer), np.random.default_rng(0)
+    vocab = own["weight"].shape[axis]
+    for size in (4, own["weight"].shape[1 - axis]):  # its code may need the true hidden size
+        hidden, weight = (
+            rng.integers(-15, 16, (1, 2, size)),
+            rng.integers(-9, 9, (size, vocab), "b"),
         )
+        values = {"weight": weight if axis else weight.T}
+        if own.get("bias") is not None:
+            values["bias"] = rng.integers(-99, 99, vocab)
+        tensors = {name: _tensor(x, "float32") for name, x in values.items()}
+        if (results := _results(layer, _tensor(hidden, "float32"), **tensors)) is not None:
+            expected = hidden.astype("f") @ weight.astype("f") + values.get("bias", 0)
+            alike = all(
+                x.shape == expected.shape and np.allclose(x, expected, 2**-7) for x in results
+            )
+            return 1 if alike else None
+    return None
 
 
-def vocabulary_axis(match: Match, ranks: int, axes: dict[int, int]) -> int:
-    """That of the layer's weight. `axes` holds, by id, those of the weights seen so far."""
-    layer, weight = match.layer, parameter_table(match.layer).get("weight")
-    if weight is None or weight.ndim != 2:
-        raise match.refusal("an embedding or a head must have a 2-D parameter called weight.")
-    if isinstance(layer, nn.Embedding):
-        if extras := embedding_extras(layer):
-            raise match.refusal(f"a split embedding has no {extras[0]}.")
-        axis = 0
-    elif type(layer).forward is nn.Linear.forward:
-        axis = 1
-    elif isinstance(transposed := getattr(layer, "transpose_y", None), bool):
-        axis = 0 if transposed else 1
-    else:
-        axis = axes.get(id(weight), int(weight.shape[1] >= weight.shape[0]))
-    if axes.setdefault(id(weight), axis) != axis:
-        raise match.refusal("another layer has the vocabulary on the other axis of their weight.")
-    if weight.shape[axis] < ranks:
-        raise match.refusal(f"its vocabulary of {weight.shape[axis]} is less than {ranks} ranks.")
-    return axis
+def _tensor(values: np.ndarray, dtype: str) -> Tensor:
+    x = cast(paddle.to_tensor(np.ascontiguousarray(values, "float32")), dtype)
+    x.is_distributed = False
+    return x
 
 
-def gathered(name: str, parameter: Tensor) -> Tensor:
-    """The dense parameter, for code such as `hidden @ embedding.weight.T`."""
-    if (placement := placement_of(parameter)) is None or not placement.cuts:
-        return parameter
-    _refuse_split_work(f"The vocabulary's {name}")
-    (cut,) = placement.cuts
-    whole = collectives.gather(parameter, cut.group, cut.axis, cut.sizes)
-    whole.is_distributed = False
-    return whole
-
-
-def _refuse_split_work(name: str) -> None:
-    """All ranks must bring the same tokens, and the full gradient."""
-    running_tokens(name, sliced=False)
-    if (pair := getattr(current_scope(), "pair", None)) is not None:
-        raise RuntimeError(f"{name} is split by vocabulary, and cannot serve inside {pair.name}.")
+@paddle.no_grad()
+def _results(layer: nn.Layer, x: Tensor, **parameters: Tensor) -> list[np.ndarray] | None:
+    """Of its `forward` with these parameters, in both modes. None if it needs any others."""
+    own = {name: None for name, value in parameter_table(layer).items() if value is None}
+    if layer.sublayers() or len(parameter_table(layer)) > len(own) + len(parameters):
+        return None
+    results = []
+    for training in (False, True):
+        with swapped(layer, training=training, **{PARAMETER_TABLE: own | parameters}):
+            try:
+                results.append(to_host(layer.forward(x), "float64"))
+            except Exception:  # it takes or returns something else
+                return None
+    return results

@@ -96,6 +96,9 @@ def _linears_and_adapters(model: paddle.nn.Layer) -> tuple[set[int], set[int]]:
     return linears, adapters
 
 
+_SPLIT = "paddle_tp_parallelized"  # what `parallelize` has done to a model
+
+
 def dense_state_dict(model: paddle.nn.Layer) -> dict[str, Tensor]:
     """The state dict of the dense model, on every rank, in host memory.
 
@@ -166,16 +169,18 @@ def to_dense(model: paddle.nn.Layer) -> paddle.nn.Layer:
                 replacements[id(value)] = None
         for own in placements_of(layer).values():
             replacements[id(own)] = Placement(own.dense_shape, ())
+    records = any(_SPLIT in vars(layer) for layer in layers)
     for shard in model.parameters():
         if (placement := placement_of(shard)) is not None:
             dense = placement.join(shard.detach())
             whole = paddle.create_parameter(dense.shape, dense.dtype, attr=Constant())
             whole.set_value(dense)
             whole.trainable = shard.trainable
-            place(whole, Placement(placement.dense_shape, ()))
+            if not records:
+                place(whole, Placement(placement.dense_shape, ()))
             replacements[id(shard)] = whole
     twin = copy.deepcopy(model, replacements)
     for layer in twin.sublayers(include_self=True):
-        if changes := vars(layer).get("paddle_tp_parallelized"):
-            changes.revert()  # what `parallelize` did to the layer's forward and its head counts
+        if split := vars(layer).get(_SPLIT):
+            split.log.undo()
     return twin
