@@ -127,7 +127,7 @@ class Row:
             action(sys.modules[name])
         sys.meta_path.insert(0, finder)
         if log is not None:
-            log.on_undo(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
+            log.on_undo(finder.remove)
 
     @property
     def is_applied(self) -> bool:
@@ -156,6 +156,10 @@ def around(guard: Callable[..., Any]) -> Wrap:
 class _Finder:
     def __init__(self, modules: set[str], action: Callable[[ModuleType], object]) -> None:
         self.modules, self.action = modules, action
+
+    def remove(self) -> None:
+        if self in (sys.meta_path or ()):  # which is None while Python exits
+            sys.meta_path.remove(self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

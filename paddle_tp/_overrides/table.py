@@ -443,6 +443,12 @@ ALL_KERNELS = Row(
     "real before they read them or overwrite their inputs. Type checks must accept them.",
     undo=_CALL,
 )
+KEPT_LOGITS = Row(
+    "`paddle.grad` of logits under `patch`",
+    ("paddle.base.core:eager.run_partial_grad",),
+    trigger="The first patched call that makes real logits after their loss was fused.",
+    reason="It must refuse those logits, since that loss's gradient does not pass through them.",
+)
 FLEET_HEADS = Row(
     "fleet's sharded heads under `patch`",
     tuple(

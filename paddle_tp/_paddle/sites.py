@@ -44,7 +44,7 @@ def tensor_methods() -> list[tuple[type, str]]:
     """
     compiled = [name for name, x in vars(Tensor).items() if type(x) is MethodDescriptorType]
     operators = [name for name in compiled if name.startswith("__") and name != "__matmul__"]
-    names = (*operators, "__setitem__", "set_value", "copy_")
+    names = (*operators, "__init__", "__setitem__", "set_value", "copy_")
     return [(cls, name) for cls in (Tensor, EagerParamBase) for name in names if name in vars(cls)]
 
 

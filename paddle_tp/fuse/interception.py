@@ -17,7 +17,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_tp._overrides import table
-from paddle_tp._overrides.rows import Row
+from paddle_tp._overrides.rows import Row, around
 from paddle_tp._paddle import sites
 from paddle_tp._paddle.modes import dtype_name, entry_point, in_static_graph
 from paddle_tp._paddle.tensors import INTEGERS
@@ -60,6 +60,9 @@ class InterceptedCall(Call):
             box = [function()]
             if self.products:
                 outputs.finish(self, box, hand_on, predicting)
+            made_after_loss = any(x.fused and not x.nodes for x in self.products)
+        if made_after_loss:
+            table.KEPT_LOGITS.replace(around(lazy.partial_gradients))
         return box[0]
 
     def add(self, product: lazy.Product) -> None:
@@ -248,7 +251,7 @@ _HANDLERS: Mapping[Row, Mapping[str, Function]] = {
         "apply": _pylayer,
         "__call__": _static_call,
         "run_backward": _backward,
-        "run_partial_grad": _backward,
+        "run_partial_grad": lambda call, *args: lazy.partial_gradients(*args),
         "_recompute_without_reentrant": _recompute,
     },
     table.UNUSED_PARAMETERS: {"_find_tensor": lambda call, *args: find_tensors(*args)},

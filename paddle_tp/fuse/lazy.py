@@ -22,7 +22,7 @@ from paddle_tp._paddle.tensors import to_host_together
 from paddle_tp._tree import leaves, map_leaves
 from paddle_tp.comm.agreement import Agreement
 from paddle_tp.fuse.call import Call, suspended
-from paddle_tp.fuse.rules import COMMUTATIVE, RULES, Factors
+from paddle_tp.fuse.rules import COMMUTATIVE, MAY_ALIAS, RULES, Factors
 
 Function = Callable[..., Any]
 # Paddle's C++ code rejects lazy logits by the name of their type, so that name says who made them.
@@ -57,10 +57,17 @@ class Logits(Tensor, metaclass=_LikeTensor):
 def _watched(logits: Logits, name: str) -> Logits:
     if logits._product.fused:
         raise UnfusableError(
-            f"paddle_tp.patch has fused these logits' loss, so no gradient reaches them for "
-            f"{name}. Call it before the loss, or undo the patch."
+            f"paddle_tp.patch has fused these logits' loss, so its gradient does not reach them "
+            f"for {name}. Call their retain_grads() before the loss, or undo the patch."
         )
     return make_real(logits, name)
+
+
+def partial_gradients(stock: Function, outputs: Any, inputs: Any, *args: Any) -> Any:
+    """The kernel of `paddle.grad`, which would leave a fused loss's term out for its logits."""
+    for logits in leaves(inputs, Logits):
+        _watched(logits, "paddle.grad")
+    return with_real_logits("paddle.grad", stock, (outputs, inputs, *args), {})
 
 
 class _WithoutTensor(_LikeTensor):
@@ -116,6 +123,10 @@ _DESCRIPTIONS: dict[str, Callable[[Factors], Any]] = {
     "size": lambda z: type(z.hidden.size)(z.shape),
     "dtype": lambda z: getattr(paddle, z.dtype),
     "place": lambda z: z.hidden.place,
+    "device": lambda z: z.hidden.device,
+    "is_cuda": lambda z: z.hidden.is_cuda,
+    "is_floating_point": lambda z: z.hidden.is_floating_point,
+    "numel": lambda z: lambda: paddle.full([], math.prod(z.shape), "int64"),
     "stop_gradient": lambda z: all(x.stop_gradient for x in z.tensors),
     "requires_grad": lambda z: not all(x.stop_gradient for x in z.tensors),
 }
@@ -385,8 +396,15 @@ def apply(name: str, function: Function, args: Sequence[Any], kwargs: dict[str, 
         in_place = sites.written_argument(name) is not None
         with suspended():
             factors = _by_rule(name, function, args, kwargs, len(found), in_place)
+        old = found[0]._node.factors
         if factors is not None:
-            return derive(factors, function, args, kwargs, in_place)
+            same = (factors.shape, factors.dtype) == (old.shape, old.dtype)
+            if same and name in ("astype", "float"):
+                return found[0]
+            # Under `no_grad`, only Paddle can tell whether such a result keeps its gradient.
+            aliased = in_place or name == "to" or (same and name in MAY_ALIAS)
+            if not aliased or paddle.is_grad_enabled() or found[0].stop_gradient:
+                return derive(factors, function, args, kwargs, in_place)
     return with_real_logits(name, function, args, kwargs)
 
 

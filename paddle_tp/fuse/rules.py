@@ -24,6 +24,7 @@ from paddle_tp.ops.linear import column_parallel_linear
 
 Again = Callable[[Tensor], Tensor]
 _SATURATED = 1e18  # a bias that decides a tanh by itself, and that no scale makes infinite
+_LARGEST_FACTOR = 1e7  # of a scale or a cap, so that the head takes their product as a temperature
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +116,12 @@ def _detach(z: Factors, again: Again) -> Factors:
 def _cast(z: Factors, again: Again, dtype: Any = None) -> Factors | None:
     name = dtype_name(again(cast(paddle.zeros([1], "float32"), z.dtype)))
     return replace(z, dtype=name) if name in FLOATS else None
+
+
+def _to(z: Factors, again: Again, *args: Any, **kwargs: Any) -> Factors | None:
+    probe = paddle.zeros([1], "float32")
+    stays = str(probe.place) == str(again(probe).place) == str(z.hidden.place)
+    return _cast(z, again) if stays else None
 
 
 def _move_axes(z: Factors, again: Again, *args: Any, **kwargs: Any) -> Factors | None:
@@ -233,11 +240,10 @@ def _sum(first: Tensor | None, second: Tensor) -> Tensor:
 
 def _multiply(z: Factors, again: Again, other: Any) -> Factors | None:
     if isinstance(other, Real):
-        if not 0 < float(other) < math.inf:
+        factor = float(other) * (z.cap or z.scale)
+        if not 1 / _LARGEST_FACTOR < factor < _LARGEST_FACTOR:
             return None
-        if z.cap is None:
-            return replace(z, scale=z.scale * float(other))
-        return replace(z, cap=z.cap * float(other))
+        return replace(z, scale=factor) if z.cap is None else replace(z, cap=factor)
     if not _is_scalar(z, other) or z.cap is not None:
         return None
     if z.group is not None and not other.stop_gradient:  # each rank would hold a part of its own
@@ -285,6 +291,7 @@ RULES = MappingProxyType(
     _named(_same, f"assign clone contiguous {ALIAS_METHOD}")
     | _named(_detach, "detach")
     | _named(_cast, "astype cast float")
+    | _named(_to, "to")
     | _named(_move_axes, "flatten flatten_ moveaxis permute squeeze swapaxes transpose unsqueeze")
     | _named(_reshape, "reshape reshape_ view view_shape")
     | _named(_index, "__getitem__")
@@ -296,4 +303,6 @@ RULES = MappingProxyType(
     | _named(_scale, "scale")
     | _named(_tanh, "tanh")
 )
+# These may return their input, or a tensor in its place in the graph, if they change nothing.
+MAY_ALIAS = frozenset({"contiguous", "reshape", "__getitem__", ALIAS_METHOD})
 COMMUTATIVE = frozenset({"add", "__add__", "multiply", "__mul__"})

@@ -82,6 +82,8 @@ class Trainers:
     def _fuse(self, model: Any, options: PatchOptions) -> Fusion | None:
         try:
             if (fusion := fusion_of(model)) is not None and not fusion.is_default:
+                if fusion.report not in self.reports:
+                    self.reports.append(fusion.report)
                 return fusion
             fusion = fuse(model, options, undo := UndoLog())
         except (TypeError, ValueError) as error:
@@ -111,9 +113,10 @@ def average_exactly(trainer: Any, reports: list[Report], log: UndoLog) -> None:
         raise ValueError("This trainer trains another model than the one that was patched.")
     if "training_step" in vars(trainer):
         raise ValueError("This trainer's training_step has been replaced already.")
-    if trainer.criterion is not None:
-        raise ValueError("This trainer has a criterion of its own, which may average in any way.")
     criterion = _criterion(fusion.model)
+    # PaddleFormers' Trainer takes a pipeline's loss for its criterion.
+    if trainer.criterion not in (None, criterion if is_pipe(fusion.model) else None):
+        raise ValueError("This trainer has a criterion of its own, which may average in any way.")
     if not criteria.is_adapted(criterion):
         raise TypeError(
             f"average_exactly does not know how {type(fusion.model).__name__} reduces its loss. It "

@@ -17,7 +17,23 @@ from paddle_tp.fuse.lazy import is_lazy
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 WIDTH = 4
 SHAPES = [(WIDTH,), (WIDTH,) * 2, (WIDTH,) * 3, (WIDTH,) * 4]  # of the tokens
-MODULES = [paddle, F, paddle.linalg, paddle.fft, paddle.signal, paddle.compat, paddle.Tensor]
+# Each with the number of its functions that a CPU runs on float tensors.
+MODULES = {
+    paddle: 387,
+    F: 120,
+    paddle.Tensor: 505,
+    paddle.linalg: 39,
+    paddle.fft: 20,
+    paddle.signal: 1,
+    paddle.special: 3,
+    paddle.compat: 9,
+    paddle.compat.nn.functional: 5,
+    paddle.autograd: 1,
+    paddle.geometric: 7,
+    paddle.metric: 1,
+    paddle.incubate: 6,
+    paddle.incubate.nn.functional: 3,
+}
 TENSOR_NAMES = """x y z a b A B input input1 input2 x1 x2 other logit logits label target tensor
     data self value values weight vec mat2 tensor1 tensor2 anchor positive negative variance query
     key end src source test_x condition tau updates sorted_sequence grad"""
@@ -47,9 +63,17 @@ IDS, GRID = np.arange(WIDTH), np.zeros((WIDTH, WIDTH), "int64")
 # The arguments after the first, where their names do not tell. `...` stands for the logits.
 SPECIAL = {
     "as_strided": ([2, 2], [1, 1]),
-    "bucketize searchsorted": (IDS.astype("float32"),),
-    "complex polar equal_ less_ less_than_ less_equal_ greater_than_ greater_equal_": (...,),
-    "logical_and_ logical_or_": (...,),
+    "bucketize": (IDS.astype("float32"),),
+    "searchsorted complex polar": (...,),
+    "randint_like": (0, 5),
+    "new_full": ([2], 3.0),
+    "new_ones new_zeros split_with_sizes": ([1, 3],),
+    "to_sparse_coo": (2,),
+    "fill_diagonal_tensor fill_diagonal_tensor_": (IDS.astype("float32"),),
+    "segment_sum segment_mean segment_min segment_max": (IDS // 2,),
+    "send_u_recv graph_send_recv": (IDS, IDS // 2),
+    "send_ue_recv send_uv": (..., IDS, IDS // 2),
+    "accuracy": (IDS[:, None],),
     "cross_entropy nll_loss multi_margin_loss": (IDS,),
     "softmax_with_cross_entropy dice_loss": (IDS[:, None],),
     "cosine_embedding_loss": (..., IDS * 0 + 1),
@@ -106,7 +130,27 @@ WHOLE_CALLS = {
     "scatter_nd": lambda z: paddle.scatter_nd(paddle.to_tensor(IDS[:, None]), z, z.shape),
     "ctc_loss": lambda z: F.ctc_loss(z[:, None], *(paddle.to_tensor(x, dtype) for x, dtype in CTC)),
     "bilinear": lambda z: F.bilinear(z, z, z[None]),
+    "item": lambda z: z.item(1),
+    "dim": lambda z: z.dim(),
+    "apply": lambda z: z.detach().apply(paddle.sin),
+    "apply_": lambda z: z.detach().apply_(paddle.sin),
+    "where_": lambda z: paddle.where_(z > 0.2, z, -z),
+    "resize_": lambda z: z.detach().resize_([2, 2]),
+    "binomial": lambda z: paddle.binomial(paddle.full(z.shape, 5), z),
+    "log_normal": lambda z: paddle.log_normal(z, z),
+    "view_as_complex": lambda z: paddle.view_as_complex(z[:, :2]),
+    "lu_unpack": lambda z: paddle.linalg.lu_unpack(z, paddle.arange(1, 5, dtype="int32")),
+    "lu_solve": lambda z: paddle.linalg.lu_solve(z, z, paddle.arange(1, 5, dtype="int32")),
+    "ormqr": lambda z: paddle.linalg.ormqr(z, z[0], z),
+    "hsigmoid_loss": lambda z: F.hsigmoid_loss(z, paddle.arange(WIDTH), WIDTH + 1, z),
+    "max_unpool1d": lambda z: F.max_unpool1d(z[None], paddle.to_tensor(GRID[None], "int32"), 2),
+    "grad": lambda z: paddle.grad(z.sin(), z),
+    "jacobian": lambda z: paddle.autograd.jacobian(z.sin(), z, 0)[:],
 }
+COMPARISONS = """equal_ not_equal_ less_ less_than_ less_equal_ greater_than_ greater_equal_
+    logical_and_ logical_or_ logical_xor_"""
+for _name in COMPARISONS.split():
+    WHOLE_CALLS[_name] = lambda z, name=_name: getattr(z.detach(), name)(z * 2)
 
 
 def given(value, z):
@@ -236,12 +280,8 @@ def assert_same(actual, expected):
             np.testing.assert_array_equal(x, y)
 
 
-@pytest.mark.parametrize(
-    ("module", "least"),
-    list(zip(MODULES, [370, 115, 35, 20, 1, 9, 475], strict=True)),
-    ids=[module.__name__ for module in MODULES],
-)
-def test_each_function_gives_the_stock_result_inside_forward_and_after_it(module, least):
+@pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
+def test_each_function_gives_the_stock_result_inside_forward_and_after_it(module):
     stock, model, tried, failures = Head(), Head(), [], []
     tp.patch(model)
     for name, function in public_functions(module).items():
@@ -260,4 +300,4 @@ def test_each_function_gives_the_stock_result_inside_forward_and_after_it(module
                     failures.append(f"{name}, {after=}: {type(error).__name__}: {error}"[:300])
             break
     assert not failures, "\n".join(failures)
-    assert len(tried) >= least
+    assert len(tried) >= MODULES[module]

@@ -121,6 +121,22 @@ def test_logits_that_a_hook_keeps_are_tensors_with_gradients(on_head):
         assert_same(run(), expected)
 
 
+@pytest.mark.filterwarnings("ignore:paddle_tp.patch")
+def test_the_gradient_of_kept_logits_is_whole_or_refused():
+    def run(keep):
+        hook = model.lm_head.register_forward_post_hook(lambda layer, inputs, z: keep(z))
+        loss, z = model(**batch())[0], kept.pop()
+        hook.remove()
+        return paddle.grad(loss + z.square().mean(), z)[0].numpy()
+
+    model, kept = Plain(), []
+    expected = run(kept.append)
+    with patched(model):
+        with pytest.raises(TypeError, match=r"paddle_tp\.patch.*paddle\.grad.*retain_grads"):
+            run(kept.append)
+        np.testing.assert_array_equal(run(lambda z: z.retain_grads() or kept.append(z)), expected)
+
+
 def under_no_grad(model, z, labels):
     with paddle.no_grad():
         model.perplexity = masked_mean(z, labels).exp()

@@ -67,6 +67,8 @@ CHANGES = {
     "NumPy scalars": lambda m, z: np.float64(2) * z * np.float32(0.75) / np.int64(3),
     "a mask before a softcap": lambda m, z: 2 * paddle.tanh((z + paddle.to_tensor(BANNED)) / 2),
     "float64": lambda m, z: z.astype("float64").astype("float32"),
+    "to": lambda m, z: z.to("float64").to(z.device).to(dtype=m.offset.dtype),
+    "descriptions": lambda m, z: z * (int(z.numel()) / 999 + z.is_floating_point() + z.is_cuda),
 }
 
 
@@ -139,6 +141,29 @@ def test_a_view_made_without_grad_has_none():
     )
 
 
+UNCHANGED = {
+    "astype": lambda z: z.astype("float32"),
+    "cast": lambda z: z.cast("float32"),
+    "to": lambda z: z.to("float32"),
+    "contiguous": lambda z: z.contiguous(),
+    "reshape": lambda z: z.reshape(z.shape),
+    "index": lambda z: z[:],
+    "in place": lambda z: z.flatten_(0, 1),
+}
+
+
+@pytest.mark.parametrize("name", UNCHANGED)
+@pytest.mark.filterwarnings("ignore:paddle_tp.patch")
+def test_what_returns_its_input_under_no_grad_keeps_the_gradient(name):
+    def compute(model, hidden, labels):
+        z = paddle.no_grad()(UNCHANGED[name])(model.lm_head(hidden))
+        return masked_mean(z, labels.reshape(z.shape[:-1])) + hidden.sum()
+
+    expected = step(model := Plain(compute), batch())
+    with patched(model):
+        assert_same(step(model, batch()), expected)
+
+
 class Doubled(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx, x):
@@ -172,6 +197,8 @@ UNKNOWN = {
     "softmax": lambda m, z: F.softmax(z),
     "concat": lambda m, z: paddle.concat([z[:, :2], z[:, 2:] * 2], 1),
     "negative": lambda m, z: z * -1,
+    "a tiny scale": lambda m, z: z * 1e-20 + m.offset,
+    "Tensor": lambda m, z: z + paddle.Tensor(z).detach(),
     "by token": lambda m, z: paddle.arange(LENGTH).astype("float32")[:, None] * z,
     "minus": lambda m, z: m.offset - z,
     "bias after a cap": lambda m, z: z.tanh() + m.offset,
@@ -316,9 +343,15 @@ def late_hook_on_real_logits(model, hidden, labels):
     return masked_mean(logits, labels), logits.argmax(-1), hooked(model, logits)
 
 
+def gradient_of_logits(model, hidden, labels):
+    z = model.lm_head(hidden)
+    return paddle.grad(masked_mean(z, labels) + z.square().mean(), z)
+
+
 @pytest.mark.parametrize(
     ("compute", "words"),
     [
+        (gradient_of_logits, "paddle.grad"),
         (lambda m, h, y: RAW["sine"](m.lm_head(h)), r"compiled function.*sin\(\)"),
         (changed_in_place, "changed in place"),
         (late_hook, "register_hook"),

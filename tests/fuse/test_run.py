@@ -30,10 +30,19 @@ SCRIPT = """
 import builtins, sys
 assert builtins.customised and "paddle" not in sys.modules
 from paddlefleet.trainer.trainer import Trainer
-import paddle
-model = paddle.nn.Linear(2, 9)
+import paddle, paddle_tp
+class Model(paddle.nn.Linear):
+    def forward(self, x):
+        logits = super().forward(x)
+        logits = logits.sin() if "sine" in sys.argv else logits
+        return paddle.nn.functional.cross_entropy(logits, paddle.arange(512))
+model = Model(2, 1024)
+if "patched" in sys.argv:
+    paddle_tp.patch(model)
 Trainer(model)
 print(vars(model)["_paddle_tp_fusion"].options)
+for _ in range(3):
+    model(paddle.ones([512, 2]))
 """
 TRAINER = """
 class TrainingArguments:
@@ -44,12 +53,25 @@ class Trainer:
 """
 
 
-def test_a_grandchild_that_imports_a_trainer_later_is_patched(tmp_path):
+FUSED = "3 of 3 losses were fused, which spared up to 2 MiB of logits in a forward pass."
+UNFUSED = "no loss was fused: in Model, the full logits were made, since the model applies sin"
+
+
+@pytest.mark.parametrize("kind", ["patched", "sine"])
+def test_a_grandchild_that_imports_a_trainer_later_is_patched_and_reported(kind, tmp_path):
     (tmp_path / "paddlefleet" / "trainer").mkdir(parents=True)
     (tmp_path / "paddlefleet" / "trainer" / "trainer.py").write_text(TRAINER)
     (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.customised = True")
     (tmp_path / "script.py").write_text(SCRIPT)
     paths = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
-    command = ["sh", "-c", '"$0" "$1"', sys.executable, tmp_path / "script.py"]
+    command = ["sh", "-c", '"$0" "$1" "$2"', sys.executable, tmp_path / "script.py", kind]
     done = run("--metrics", *command, env=os.environ | {"PYTHONPATH": paths})
-    assert done.stdout == "in training, with metrics\n", done.stderr
+    assert done.stdout == f"in training{', with metrics' * (kind != 'patched')}\n", done.stderr
+    line = UNFUSED if kind == "sine" else FUSED
+    assert done.stderr.splitlines()[-1].startswith(f"paddle-tp run: {line}")
+    assert done.stderr.count("paddle-tp run:") == 1
+
+
+def test_a_python_without_a_trainer_says_so():
+    done = run(sys.executable, "-c", "pass")
+    assert done.stderr == "paddle-tp run: no loss was fused: no process reported a Trainer.\n"
