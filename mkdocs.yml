@@ -43,6 +43,7 @@ nav:
       - models.md
       - paddlenlp.md
       - parallelize.md
+      - pretrained.md
   - Parallelism:
       - distributed.md
       - layers.md

@@ -333,6 +333,12 @@ TRAINER_SAVES = Row(
     reason="`save_model` must give the dense model, and a format that would lose shards must be "
     "refused before training starts.",
 )
+LAZY_MODELS = Row(
+    "Building their models under `paddle.LazyGuard`",
+    tuple(f"{each}.transformers.model_utils:PretrainedModel.init_weights" for each in _LIBRARIES),
+    trigger="`paddle_tp.init` with a tensor degree above 1.",
+    reason="The constructor would fill the lazy parameters, the whole model on every rank.",
+)
 UNIFIED_CHECKPOINTS = Row(
     "PaddleNLP's unified checkpoints of a split model",
     tuple(

@@ -7,7 +7,7 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from paddle_tp import _checks
-from paddle_tp._overrides import mkl, table
+from paddle_tp._overrides import lazy_models, mkl, table
 from paddle_tp._paddle.groups import default_group, environment, hybrid_group
 from paddle_tp._paddle.modes import device_type
 from paddle_tp._paddle.names import MissingNameError
@@ -56,6 +56,8 @@ def init(
     if not paddle.in_dynamic_mode():
         raise RuntimeError("Call paddle_tp.init before paddle.enable_static().")
     mkl.use_full_speed()
+    if degrees["mp_degree"] > 1:
+        lazy_models.install()
     if (running := hybrid_group()) is not None:
         current = {
             "mp_degree": running.get_model_parallel_world_size(),

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear
 from paddle.nn.initializer import Constant
 
 from paddle_tp._paddle.groups import Group
@@ -21,7 +20,6 @@ from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.grid import Layout
 from paddle_tp.comm.groups import world_group
 from paddle_tp.comm.placement import Placement, place, placement_of
-from paddle_tp.nn.linear import DenseTwinIsLinear
 from paddle_tp.nn.sharded import placements_of
 from paddle_tp.state.entries import (
     Entry,
@@ -34,6 +32,8 @@ from paddle_tp.state.entries import (
 )
 
 WRAPPED_LINEARS = ("base", "base_layer")  # what an adapter calls the linear that it wraps
+_LINEAR = re.compile(r"(paddle\.(nn|incubate|distributed)|paddle_tp)\..*Linear")
+_TURNED = ("transpose_y", "transpose_weight")  # with these flags a linear's weight is [out, in]
 _ADAPTER = re.compile(r"(^|[._])(lora|adapters?)([._]|$)", re.IGNORECASE)
 
 
@@ -85,12 +85,13 @@ class DenseModel:
 
 def _linears_and_adapters(model: paddle.nn.Layer) -> tuple[set[int], set[int]]:
     """The ids of the linears' weights, and of all that a linear or its wrapper holds besides."""
-    kinds = paddle.nn.Linear, DenseTwinIsLinear, ColumnParallelLinear, RowParallelLinear
     linears, adapters = set(), set()
     for layer in model.sublayers(include_self=True):
         children = dict(layer.named_children())
         linear = next((children[name] for name in WRAPPED_LINEARS if name in children), layer)
-        if isinstance(linear, kinds) and not getattr(linear, "transpose_y", False):
+        kinds = (f"{cls.__module__}.{cls.__name__}" for cls in type(linear).__mro__)
+        is_turned = any(getattr(linear, flag, False) for flag in _TURNED)
+        if any(map(_LINEAR.fullmatch, kinds)) and not is_turned:
             linears.add(id(linear.weight))
             adapters |= {id(x) for x in layer.parameters()} - {id(linear.weight), id(linear.bias)}
     return linears, adapters

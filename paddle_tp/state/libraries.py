@@ -6,6 +6,7 @@ Each replacement asks the tensors whether they are shards, and leaves all other 
 import functools
 import inspect
 import os
+import re
 import socket
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +27,7 @@ from paddle_tp._paddle.wrappers import unwrap
 from paddle_tp._tree import leaves
 from paddle_tp._undo import UndoLog, swapped
 from paddle_tp.comm.agreement import Agreement
-from paddle_tp.comm.groups import tensor_parallel_group, world_group
+from paddle_tp.comm.groups import check_group, tensor_parallel_group, world_group
 from paddle_tp.comm.placement import placement_of
 from paddle_tp.comm.roll_call import roll_call
 from paddle_tp.nn.sharded_weights import is_shard, own_shards, sharded_state_dict
@@ -37,6 +38,7 @@ from paddle_tp.state.entries import host_copy, local_entries
 
 Stock: TypeAlias = Callable[..., Any]
 _FLEX = "flex_checkpoint"
+_DISTRIBUTED_FILE = re.compile(r"/\d+_\d+\.(distcp|safetensors)$")
 # The Trainers' arguments under which shards would be joined or split as the library's own are.
 _REFUSED = (
     "save_sharded_model",
@@ -56,7 +58,8 @@ def adapt_saving(model: Layer, log: UndoLog) -> None:
 
 def install() -> None:
     """Apply the rows, each of a library's as soon as that library is imported."""
-    table.STATE_DICTS.replace(*map(around, [_set_state_dict] * 3 + [_full, _paddle_save]))
+    setters = [around(_set_state_dict)] * 3
+    table.STATE_DICTS.replace(*setters, around(_full), around(_paddle_save))
     _on_import(table.SAVE_PRETRAINED, _save_pretrained)
     _on_import(table.SAVE_ADAPTERS, _save_adapters)
     _on_import(table.TRAINER_SAVES, _train, _save_model)
@@ -111,11 +114,11 @@ def _full(stock: Stock, model: Layer, aoa_config: Any = None, **options: Any) ->
         return stock(model, aoa_config, **options)
     if unknown := sorted(set(options) - {"memory_growth_threshold", "process_group"}):
         raise ValueError(f"full takes no {unknown} for a model that paddle_tp has split.")
+    roll_call(check_group(options.get("process_group")) or world_group(), "full")
     return _dense_tensors(model, aoa_config or {})
 
 
 def _dense_tensors(model: Layer, rules: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    roll_call(_holders(), "full")
     dense = DenseModel(model, local_entries(model))
     conversion = aoa_conversion(model, dense.shapes, rules)
     gathered = functools.lru_cache(maxsize=1)(dense.gather)
@@ -129,11 +132,7 @@ def _paddle_save(stock: Stock, obj: Any, path: Any, *args: Any, **kwargs: Any) -
     """Shards are kept only if each of their ranks saves its own, into a file of its own."""
     shard = next(leaves(obj, is_shard), None) if paddle.in_dynamic_mode() else None
     # `dist.save_state_dict` deals the shards out among their holders, and keeps an index.
-    if (
-        shard is not None
-        and isinstance(path, str)
-        and not path.endswith((".distcp", ".safetensors"))
-    ):
+    if shard is not None and isinstance(path, str) and not _DISTRIBUTED_FILE.search(path):
         way_out = "For one file, save what paddle_tp.nn.dense_state_dict(model) returns."
         for group in placement_of(shard).groups:  # type: ignore[union-attr]
             try:

@@ -1,6 +1,5 @@
 """Hugging Face folders, read into shards and written from them."""
 
-import copy
 import dataclasses
 import functools
 import json
@@ -283,8 +282,8 @@ def write(
             agreement.same(**{"The checksum of the files' names": checksum(repr(files).encode())})
             for name, pieces in stored.items():
                 if sum(size_of(piece.box) for piece in pieces) != math.prod(pieces[0].stored_shape):
-                    sources = sorted({piece.name for piece in pieces})
-                    raise ValueError(f"The model's {sources} do not make up one tensor {name}.")
+                    names = sorted({piece.name for piece in pieces})
+                    raise ValueError(f"The model's {names} do not make up one tensor {name}.")
             if is_writer:
                 draft = Draft(Path(folder), native_stem or STEM, len(files), bool(native_stem))
                 held.enter_context(draft.opened())
@@ -350,13 +349,8 @@ def _choose(dense: DenseModel, files: WeightFiles, rename: Rename) -> Conversion
         shapes = {name: pieces[0].stored_shape for name, pieces in conversion.by_stored().items()}
         fitting.append({n for n, stored in files.tensors.items() if shapes.get(n) == stored.shape})
     signs = [
-        [
-            f'the format "{each}" of {files.formats[each]}'
-            for each in formats
-            if each in files.formats
-        ]
-        + [f"{name} of shape {list(files.tensors[name].shape)}" for name in sorted(own - other)]
-        for formats, own, other in ((["pt"], *fitting), (["np", "pd"], *fitting[::-1]))
+        _signs(files, ["pt"], fitting[0] - fitting[1]),
+        _signs(files, ["np", "pd"], fitting[1] - fitting[0]),
     ]
     if all(signs):
         raise ValueError(
@@ -374,9 +368,15 @@ def _choose(dense: DenseModel, files: WeightFiles, rename: Rename) -> Conversion
     return candidates[bool(signs[1])]
 
 
+def _signs(files: WeightFiles, formats: list[str], names: set[str]) -> list[str]:
+    """What speaks for one convention: a format in the metadata, or tensors that fit only it."""
+    stated = [f'the format "{k}" of {path}' for k, path in files.formats.items() if k in formats]
+    return stated + [f"{name} of shape {list(files.tensors[name].shape)}" for name in sorted(names)]
+
+
 def _same(first: np.ndarray, second: np.ndarray) -> bool:
     """Bit for bit."""
-    return np.array_equal(*(x.reshape(-1).view(np.uint8) for x in (first, second)))
+    return np.array_equal(first.reshape(-1).view(np.uint8), second.reshape(-1).view(np.uint8))
 
 
 def _merged_adapters(given: Layer, model: Layer) -> set[int]:
@@ -392,12 +392,13 @@ def _merged_adapters(given: Layer, model: Layer) -> set[int]:
 
 
 def _config_of(dense: DenseModel, dtype: str | None, folder: Path) -> dict[str, Any] | None:
-    config = getattr(dense.model, "config", None)
+    config: Any = getattr(dense.model, "config", None)
     if hasattr(config, "to_json_string"):
-        values = json.loads(copy.deepcopy(config).to_json_string())
-    elif dataclasses.is_dataclass(config) or isinstance(config, Mapping):
-        own = config if isinstance(config, Mapping) else dataclasses.asdict(config)  # type: ignore[arg-type]
-        values = json.loads(json.dumps(dict(own), default=str))
+        values = json.loads(config.to_json_string())
+    elif isinstance(config, Mapping):
+        values = json.loads(json.dumps(dict(config), default=str))
+    elif hasattr(config, "__dataclass_fields__"):
+        values = json.loads(json.dumps(dataclasses.asdict(config), default=str))
     else:
         return None
     if "model_type" not in values:  # then it must not replace one that `transformers` can read
@@ -407,7 +408,7 @@ def _config_of(dense: DenseModel, dtype: str | None, folder: Path) -> dict[str, 
     values["dtype"] = values["torch_dtype"] = dtype or largest.dtype
     if library_of(dense.model):
         # The libraries leave out their own defaults, which are not those of `transformers`.
-        values["tie_word_embeddings"] = bool(config.tie_word_embeddings)  # type: ignore[union-attr]
+        values["tie_word_embeddings"] = bool(config.tie_word_embeddings)
         values["architectures"] = [architecture(dense.model)]
         values.pop("quantization_config", None)
     return values

@@ -92,11 +92,12 @@ def test_a_pipeline_goes_there_and_back_through_rename(family, folder):
     model, rename = pipelined(folder / "hub")
     nn.load_pretrained(model, folder / "hub", rename=rename)
     runner, optimizer = tp.pipeline.Runner(model, 2), paddle.optimizer.SGD(0.1, model.parameters())
-    loss = runner.train_batch(ids[:, :-1], ids[:, 1:], optimizer=optimizer)
+    loss = runner.forward_backward(ids[:, :-1], ids[:, 1:])
     assert float(loss) == pytest.approx(expected["loss"], abs=2e-5)
+    optimizer.step()
     nn.save_pretrained(model, folder / "hub", rename=rename)  # beside its config
     (tuned,) = ask(("run", folder / "hub"))
-    loss = runner.train_batch(ids[:, :-1], ids[:, 1:], optimizer=optimizer)
+    loss = runner.forward_backward(ids[:, :-1], ids[:, 1:])
     assert float(loss) == pytest.approx(tuned["loss"], abs=2e-5) and loss < expected["loss"] - 0.01
 
 

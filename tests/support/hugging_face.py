@@ -82,5 +82,39 @@ def ask(*calls):
     return results
 
 
+def next_token_loss(model, ids):
+    """For a library's model, which does not shift its labels."""
+    return model(ids[:, :-1], labels=ids[:, 1:])[0]
+
+
+def assert_round_trip(builders, folder):
+    """Each (family, build) has the loss that `transformers` has, and after a step, its logits."""
+    import numpy as np
+    import paddle
+
+    import paddle_tp as tp
+
+    hubs = [folder / f"hub-{n}" for n in range(len(builders))]
+    written = ask(
+        *(("write", hub, family) for hub, (family, _) in zip(hubs, builders, strict=True))
+    )
+    ids, ours = paddle.to_tensor(IDS), []
+    for hub, (_, build), expected in zip(hubs, builders, written, strict=True):
+        loss = next_token_loss(model := tp.parallelize(build(hub), weights=hub), ids)
+        np.testing.assert_allclose(float(loss), expected["loss"], 0, 2e-5, err_msg=hub.name)
+        loss.backward()
+        paddle.optimizer.SGD(0.1, model.parameters()).step()
+        model.eval()
+        ours.append(model(ids)[0].numpy())
+        assert np.abs(ours[-1] - expected["logits"]).max() > 1e-3
+        if hasattr(model, "lora_config"):
+            with np.testing.assert_raises_regex(ValueError, "not merged"):
+                tp.nn.save_pretrained(model, f"{hub}-tuned")
+            model.merge()
+        tp.nn.save_pretrained(model, f"{hub}-tuned")
+    for logits, tuned in zip(ours, ask(*(("run", f"{hub}-tuned") for hub in hubs)), strict=True):
+        np.testing.assert_allclose(logits, tuned["logits"], atol=2e-5)
+
+
 if __name__ == "__main__":
     print(json.dumps(answer(json.loads(sys.argv[1]))))
