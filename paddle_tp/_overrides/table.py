@@ -336,7 +336,7 @@ TRAINER_SAVES = Row(
 LAZY_MODELS = Row(
     "Building their models under `paddle.LazyGuard`",
     tuple(f"{each}.transformers.model_utils:PretrainedModel.init_weights" for each in _LIBRARIES),
-    trigger="`paddle_tp.init` with a tensor degree above 1.",
+    trigger="`paddle_tp.init`.",
     reason="The constructor would fill the lazy parameters, the whole model on every rank.",
 )
 UNIFIED_CHECKPOINTS = Row(

@@ -1,6 +1,7 @@
 """Parameters that were made under `paddle.LazyGuard`, which have a shape and no memory."""
 
 from collections.abc import Callable
+from typing import Any
 
 from paddle import Tensor
 
@@ -29,6 +30,13 @@ def lazy_again(x: Tensor) -> Callable[[], None]:
 
 
 def fill(x: Tensor, value: Tensor) -> None:
-    """Give a lazy parameter the memory and shape of `value`."""
+    """Give a tensor, which may be lazy, the memory and shape of `value`."""
+    if is_lazy(x):
+        x.set_init_func(None)
     x.get_tensor()._share_data_with(value.get_tensor())
-    x.set_init_func(None)
+
+
+def initialize_as_library(owner: Any, layer: Any) -> None:
+    """What the constructor of a `PretrainedModel` does to one of its layers, unless it has."""
+    if not getattr(layer, "_is_initialized", False):
+        owner._init_weights(layer)

@@ -56,8 +56,7 @@ def init(
     if not paddle.in_dynamic_mode():
         raise RuntimeError("Call paddle_tp.init before paddle.enable_static().")
     mkl.use_full_speed()
-    if degrees["mp_degree"] > 1:
-        lazy_models.install()
+    lazy_models.install()
     if (running := hybrid_group()) is not None:
         current = {
             "mp_degree": running.get_model_parallel_world_size(),

@@ -13,7 +13,7 @@ from paddle.nn import Layer
 
 from paddle_tp import _checks
 from paddle_tp._paddle.groups import Group
-from paddle_tp._paddle.modes import device_type, dtype_name, entry_point, has_data, in_static_graph
+from paddle_tp._paddle.modes import dtype_name, entry_point, in_static_graph
 from paddle_tp._paddle.unchecked import carry_into_backward
 from paddle_tp._paddle.wrappers import wrapper_chain
 from paddle_tp.comm import guards, random_streams
@@ -26,7 +26,7 @@ from paddle_tp.plan.model import RECORD, SplitModel
 from paddle_tp.plan.reports import report
 from paddle_tp.plan.scope import give_split_tensors_their_own_masks
 from paddle_tp.plan.sequence import Blocks
-from paddle_tp.plan.shard import Unit, recut
+from paddle_tp.plan.shard import Unit
 from paddle_tp.plan.split import describe, is_inside
 from paddle_tp.plan.styles import Style, Vocabulary
 from paddle_tp.plan.verify import Verifier
@@ -53,7 +53,7 @@ def parallelize(
     The model is called as before, with whole, batch-first inputs on every rank, and gives the
     dense model's outputs and gradients. Its Layers, Parameters and state-dict keys stay the same
     objects and names, but each split parameter shrinks to this rank's shard of the first rank's
-    values. The head is fused with its loss, as by `patch`. At tensor degree 1 that is all it does.
+    values. The head is fused with its loss, as by `patch`. At tensor degree 1 nothing is split.
 
     An attention layer, MLP or mixture of experts costs one all-reduce forward and one backward.
     Under sequence parallelism each becomes an all-gather and a reduce-scatter, and the activations
@@ -104,13 +104,16 @@ def parallelize(
             verify=verify,
             **{
                 "Whether there is an example": example is None,
+                "Whether there are weights": weights is None,
                 "The checksum of the model's names and shapes": checksum(repr(shapes).encode()),
                 "The checksum of the plan": checksum(repr(layers).encode()),
             },
         )
     has_head = any(isinstance(style, Vocabulary) for style in styles.values())
     if group is None:
-        distribute(model, {}, None, weights)
+        with ExitStack() as on_error:
+            distribute(model, {}, weights, on_error)
+            on_error.pop_all()
         if has_head:
             fuse_by_default(model)
         return model
@@ -152,19 +155,7 @@ def _split(
         for name, x in unit.parameters().items()
         if name in unit.split.cuts
     }
-    # A model that came lazy or on the host may not fit the device.
-    homes = [
-        (x, "cpu" if not has_data(x) or device_type(x) == "cpu" else None)
-        for x in model.parameters()
-    ]
-
-    def make_whole(kind: Any, error: BaseException | None, trace: Any) -> None:
-        """Unless this rank is alone in leaving, as on Ctrl-C."""
-        for x, device in homes if isinstance(error, Exception) else ():
-            recut(x, None, device)
-
-    distribute(model, placements, group, weights)
-    on_error.push(make_whole)
+    distribute(model, placements, weights, on_error)
     split = SplitModel(model, units, lists, stream)
     on_error.callback(split.log.undo)
     split.install()

@@ -280,15 +280,14 @@ def is_plain_linear(layer: Layer) -> bool:
 
 
 @paddle.no_grad()
-def recut(x: Tensor, placement: Placement | None, device: Any = None) -> None:
+def recut(x: Tensor, placement: Placement | None) -> None:
     """Make a parameter, and its gradient, the shard at `placement`, or with None the whole."""
     if (before := shard_placement(x)) == placement:
         return
 
     def moved(value: Tensor) -> Tensor:
         value = value.detach() if before is None else before.join(value.detach())
-        value = value if placement is None else placement.take(value).clone()
-        return value if device is None else value.to(device)
+        return value if placement is None else placement.take(value).clone()
 
     gradient = None if x.stop_gradient else exchange_gradient(x, None)
     exchange_data(x, moved(x))

@@ -18,6 +18,7 @@ from paddle import Tensor
 
 from paddle_tp._paddle.checkpoints import WRAPPER_PREFIX
 from paddle_tp._paddle.groups import Group
+from paddle_tp._paddle.lazy import is_lazy
 from paddle_tp._paddle.modes import dtype_name, has_data, is_eager_parameter
 from paddle_tp._paddle.tensors import cast, host_view, on_device, to_host
 from paddle_tp._paddle.wrappers import is_pipe, unwrap
@@ -40,8 +41,11 @@ class Entry:
     is_new: bool = False  # made for this load, and dropped if it fails
 
 
-def local_entries(model: paddle.nn.Layer) -> dict[str, Entry]:
-    """This rank's parameters and buffers, under the names that they have on every layout."""
+def local_entries(model: paddle.nn.Layer, *, lazy: bool = False) -> dict[str, Entry]:
+    """This rank's parameters and buffers, under the names that they have on every layout.
+
+    With `lazy`, the parameters may have been made under `LazyGuard`.
+    """
     given, model = model, unwrap(model)
     parts = model.named_parts() if hasattr(model, "named_parts") else {"": model}
     if is_pipe(given) and "" in parts and given.get_num_virtual_stages() > 1:
@@ -61,7 +65,8 @@ def local_entries(model: paddle.nn.Layer) -> dict[str, Entry]:
     for prefix, part in parts.items():
         for name, x in part.state_dict().items():
             x = x if id(x) in held or is_eager_parameter(x) else originals.get(x.name, x)
-            _check_plain(prefix + name, x)
+            if not (lazy and is_lazy(x)):
+                _check_plain(prefix + name, x)
             placement = placements.get(id(x)) or placement_of(x)
             entries[prefix + name] = Entry(
                 x, placement or _foreign(prefix + name, x, groups.get(id(x)))
