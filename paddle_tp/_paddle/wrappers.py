@@ -70,9 +70,14 @@ def embedding_rows(layer: Any) -> int | None:
     return rows if isinstance(rows, int) else None
 
 
-def set_pipeline_sizes(accumulate_steps: int, micro_batch_size: int) -> None:
-    """Give a fleet that already runs the sizes that its pipeline schedule reads."""
-    paddle.distributed.fleet.fleet._user_defined_strategy.pipeline_configs = {
+def configure_pipeline(accumulate_steps: int, micro_batch_size: int, delay_scale: bool) -> None:
+    """Give a fleet that already runs the settings that its pipeline schedule reads.
+
+    With `delay_scale`, the schedule leaves it to its caller to divide by `accumulate_steps`.
+    """
+    strategy = paddle.distributed.fleet.fleet._user_defined_strategy
+    strategy.hybrid_configs["pp_configs"].delay_scale_loss = delay_scale
+    strategy.pipeline_configs = {
         "accumulate_steps": accumulate_steps,
         "micro_batch_size": micro_batch_size,
     }

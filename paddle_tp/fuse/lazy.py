@@ -257,7 +257,8 @@ class Product:
                 uses.update({parent: uses.get(parent, 0) + 1 for parent in node.parents()})
         switched = [x for x, _, frozen in self.operands.values() if x.stop_gradient != frozen]
         nodes, self.nodes, self.operands, self.weights = self.nodes, [], {}, []
-        self.problem, reals = "after making them had failed", {}
+        self.problem = "after making them had failed"
+        reals: dict[Node, Tensor] = {}
         with suspended(), sites.gradients_switched(switched):
             for node in filter(uses.__contains__, nodes):
                 function, args, kwargs, modes = node.call

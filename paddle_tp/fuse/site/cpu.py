@@ -14,7 +14,7 @@ from paddle_tp._overrides import table
 from paddle_tp._overrides.rows import around
 from paddle_tp._paddle.groups import hybrid_group
 from paddle_tp._paddle.modes import device_type
-from paddle_tp._paddle.wrappers import set_pipeline_sizes
+from paddle_tp._paddle.wrappers import configure_pipeline
 from paddle_tp._undo import UndoLog, swapped
 from paddle_tp.comm.startup import init
 
@@ -62,7 +62,10 @@ def _start_fleet(stock: Callable[..., None], arguments: Any) -> None:
     stock(arguments)
     if degrees["pipeline"] > 1:  # TrainingArguments leaves a running fleet alone
         size = arguments.per_device_train_batch_size
-        set_pipeline_sizes(arguments.gradient_accumulation_steps, size)
+        # PaddleFormers' Trainer always divides the gradients itself, and PaddleNLP's if asked to.
+        asked = "enable_delay_scale_loss" in (given.get("pipeline_parallel_config") or "")
+        divides = asked or "pipeline_model_parallel_size" in given
+        configure_pipeline(arguments.gradient_accumulation_steps, size, divides)
 
 
 def _wrap_optimizer(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:

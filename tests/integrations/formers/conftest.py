@@ -4,6 +4,7 @@ Several import GPU-only packages at the top of their files, for classes other th
 Those imports get placeholders, which no tested code calls.
 """
 
+import copy
 import sys
 from types import ModuleType
 
@@ -36,3 +37,12 @@ for name in (
 def nothing_to_wait_for(monkeypatch):
     """The Trainer waits for the device between accumulated steps, which raises on a CPU."""
     monkeypatch.setattr(paddle.device, "synchronize", lambda device=None: None)
+
+
+@pytest.fixture
+def fleets_strategy(monkeypatch):
+    """A copy that the test may change."""
+    fleet = paddle.distributed.fleet.fleet
+    monkeypatch.setattr(
+        fleet, "_user_defined_strategy", copy.deepcopy(fleet._user_defined_strategy)
+    )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -115,6 +116,8 @@ def compare(folder, ranks=1, words=20, **settings):
     assert [x["loss"] for x in fused] == pytest.approx([x["loss"] for x in stock], rel=2e-5)
     [(count, warning)] = fused[-1]["fused"]
     assert count >= 3 and warning is None
+    last = (folder / "patched.log").read_text().splitlines()[-1]
+    assert re.fullmatch(r"paddle-tp run: (\d+) of \1 losses were fused, which spared .*", last)
     return stock[-1], fused[-1]
 
 

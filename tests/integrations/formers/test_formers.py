@@ -13,6 +13,8 @@ from paddleformers.nn.criterion.interface import CriterionLayer
 from paddleformers.peft import LoRAConfig, LoRAModel
 from paddleformers.peft.lora.lora_layers import LoRALinear
 
+from paddle_tp._overrides.rows import around
+from paddle_tp.fuse.site import cpu
 from support.steps import (
     HIDDEN,
     LENGTH,
@@ -194,15 +196,32 @@ def test_tensor_parallel_llama_matches(group, sequence, switch):
         assert_same(step(model, batch()), expected)
 
 
+@pytest.fixture
+def as_under_run(monkeypatch, fleets_strategy):
+    stock = library.TrainingArguments.__post_init__
+    monkeypatch.setattr(library.TrainingArguments, "__post_init__", around(cpu._start_fleet)(stock))
+
+
 @pytest.mark.on("pipeline2")
 @pytest.mark.parametrize("family", ["Llama", "Phi3"])
-def test_three_steps_on_two_stages_match(family, tmp_path):
+def test_three_steps_on_two_stages_match(family, tmp_path, as_under_run):
     folder, name = family.lower(), f"{family}ForCausalLMPipe"
-    strategy = paddle.distributed.fleet.fleet._user_defined_strategy
-    strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 2}
     stock, model = (tiny(folder, name, pipeline_model_parallel_size=2) for _ in range(2))
     settings = {"accumulate": 2, "pipeline_model_parallel_size": 2}
     expected = train(trainer_of(stock, tmp_path, **settings))
     last = paddle.distributed.get_rank() == 1
     with patched(model), no_logits(model.run_function[-1]) if last else nullcontext():
         assert_same(train(trainer_of(model, tmp_path, **settings)), expected, TRAINED)
+
+
+@pytest.mark.on("pipeline2")
+def test_exact_averaging_on_two_stages_equals_the_full_batch(tmp_path, as_under_run):
+    def trainer(size, accumulate):
+        model = tiny(name="LlamaForCausalLMPipe", pipeline_model_parallel_size=2)
+        settings = {"size": size, "accumulate": accumulate, "pipeline_model_parallel_size": 2}
+        return trainer_of(model, tmp_path, **settings)
+
+    expected, exact = train(trainer(4, 1)), trainer(1, 4)
+    with patched(exact.model) as handle:
+        handle.average_exactly(exact)
+        assert_same(train(exact), expected, TRAINED)
