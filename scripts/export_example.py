@@ -8,8 +8,8 @@ import paddle
 from paddle import Tensor, inference
 
 import paddle_tp as tp
-from paddle_tp.cli.demo import gpt
-from paddle_tp.cli.demo.text import Corpus, read_text
+from paddle_tp.cli import model as gpt
+from paddle_tp.cli.demo import Corpus, read_text
 
 
 class Scorer(paddle.nn.Layer):
@@ -26,7 +26,7 @@ class Scorer(paddle.nn.Layer):
 
 def train(corpus: Corpus, steps: int) -> tp.pipeline.PipelineLM:
     tp.init()
-    model = gpt.build(corpus.vocab)
+    model = gpt.pipelined(gpt.Config(corpus.vocab, "1d"))
     runner = tp.pipeline.Runner(model)
     optimizer = paddle.optimizer.AdamW(2e-3, parameters=model.parameters())
     for step in range(steps):

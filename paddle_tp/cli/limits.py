@@ -33,8 +33,12 @@ def check_text_size(path: str, size: int) -> None:
         )
 
 
-def check_rank_memory(ranks: int) -> None:
+def check_ranks(ranks: int, devices: int | None) -> int:
+    """Each rank needs an accelerator of its own. `devices` is None on CPUs, which ranks share."""
+    if ranks > (devices or ranks):
+        raise CommandError(f"This needs {ranks} ranks, but there are {devices} devices.")
     check_memory(f"Running {ranks:,} ranks", ranks * BYTES_A_RANK)
+    return ranks
 
 
 def bench_bytes(arguments: Namespace, logits: int) -> int:

@@ -133,7 +133,7 @@ class ShardedLayer(paddle.nn.Layer):
         """Build the layer with this rank's blocks of these dense parameters, and their settings."""
         present = {name: weight for name, weight in weights.items() if weight is not None}
         random_state = paddle.get_rng_state()
-        with _default_dtype(next(map(dtype_name, present.values()), paddle.get_default_dtype())):
+        with default_dtype(next(map(dtype_name, present.values()), paddle.get_default_dtype())):
             layer = cls(*args, **kwargs)
         paddle.set_rng_state(random_state)
         for name, dense in present.items():
@@ -171,7 +171,7 @@ def check_twin(dense: Any, *kinds: type) -> None:
 
 
 @contextmanager
-def _default_dtype(dtype: str) -> Iterator[None]:
+def default_dtype(dtype: str) -> Iterator[None]:
     before = paddle.get_default_dtype()
     paddle.set_default_dtype(dtype)
     try:

@@ -8,7 +8,7 @@ from paddle.distributed.fleet.meta_parallel import TensorParallel
 from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication
 
 from paddle_tp._overrides import pipeline
-from paddle_tp.cli.check import layers, training
+from paddle_tp.cli import checks
 from paddle_tp.comm.agreement import share_objects
 from paddle_tp.comm.groups import world_group
 from paddle_tp.pipeline import runner
@@ -30,7 +30,7 @@ def test_it_sees_activations_that_partial_sends_have_spliced(monkeypatch):
 
     monkeypatch.setattr(runner, "whole_sends", partial_sends)
     monkeypatch.setattr(pipeline, "sends_partially", lambda: False)
-    assert worst(training.step("sequence")) > GROSS
+    assert worst(checks.training("sequence")) > GROSS
 
 
 @pytest.mark.on(2, "tensor2-pipeline2")
@@ -40,7 +40,7 @@ def test_it_sees_inputs_that_fleet_has_overwritten(monkeypatch):
 
     fleets_own = inspect.unwrap(TensorParallel._pre_forward)
     monkeypatch.setattr(TensorParallel, "_pre_forward", unguarded)
-    assert worst(layers.wrapped_by_fleet()) > GROSS
+    assert worst(checks.wrapped_by_fleet()) > GROSS
 
 
 @pytest.mark.on("pipeline2")
@@ -54,5 +54,5 @@ def test_each_stage_hands_fleet_tensors_that_nccl_would_refuse(monkeypatch):
         return exchange(*sent, *args, **kwargs)
 
     monkeypatch.setattr(p2p_communication, "_p2p_helper", spy)
-    training.Trainee("1d").step()
+    checks.Trainee("1d").step()
     assert contiguous and not any(contiguous)

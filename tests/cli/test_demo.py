@@ -20,10 +20,11 @@ def test_the_demo_learns_on_two_ranks_as_on_one(shared_folder):
 @pytest.mark.slow
 def test_the_demo_trains_on_a_tiny_file(tmp_path):
     (path := tmp_path / "text.txt").write_text("Hello world", "utf-16")
-    finished = paddle_tp("demo", "--text", path, "--tensor", 1, "--steps", 5)
+    finished = paddle_tp(
+        "demo", "--text", path, "--encoding", "utf-16", "--tensor", 1, "--steps", 5
+    )
     _, first, _, last, *_ = finished.output.split()
     assert finished.status == 0 and float(last) < float(first)
-    assert "text.txt as UTF-16" in finished.errors
 
 
 @pytest.mark.parametrize(

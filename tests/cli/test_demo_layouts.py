@@ -3,8 +3,8 @@
 import pytest
 
 from paddle_tp import pipeline
-from paddle_tp.cli.demo.gpt import BLOCKS, HIDDEN
-from paddle_tp.cli.demo.train import MAX_NORM
+from paddle_tp.cli.demo import MAX_NORM
+from paddle_tp.cli.model import BLOCKS, HEAD_SIZE, HEADS
 from support.demo_runs import (
     FEW_BLOCKS,
     MORE,
@@ -17,6 +17,7 @@ from support.demo_runs import (
 from support.layouts import LAYOUTS
 
 pytestmark = pytest.mark.slow
+HIDDEN = HEADS * HEAD_SIZE
 
 
 def on(ranks, *values):

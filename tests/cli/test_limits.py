@@ -53,11 +53,10 @@ def test_too_many_ranks_are_refused(monkeypatch, tmp_path, line, message):
 
 
 def test_more_ranks_than_devices_are_refused(monkeypatch):
-    monkeypatch.setattr("paddle_tp.cli.devices.device_count", lambda: 2)
+    monkeypatch.setattr("paddle_tp._paddle.devices.device_count", lambda: 2)
     assert "needs 4 ranks, but there are 2 devices" in paddle_tp("demo", "--tensor", 4).errors
 
 
 def test_a_text_that_never_ends_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "LARGEST_TEXT", limits.MIB)
-    monkeypatch.setattr("paddle_tp.cli.demo.text.LARGEST_TEXT", limits.MIB)
     assert "larger than the demo's limit" in paddle_tp("demo", "--text", "/dev/zero").errors

@@ -5,8 +5,8 @@ import paddle
 import pytest
 
 import paddle_tp as tp
-from paddle_tp.cli.demo import gpt
-from paddle_tp.cli.demo.text import Corpus, read_text
+from paddle_tp.cli import model as gpt
+from paddle_tp.cli.demo import Corpus, read_text
 from paddle_tp.comm.groups import is_gloo
 
 VOCAB, SAMPLES, STEPS = 255, 2, 5
@@ -17,7 +17,7 @@ def train(layout, backend):
     words = Corpus.of(read_text(None)).ids
     corpus, history = Corpus(np.where(words < VOCAB, words, 0), VOCAB), []
     paddle.seed(0)
-    model = gpt.build(VOCAB, layout)
+    model = gpt.pipelined(gpt.Config(VOCAB, layout))
     runner = tp.pipeline.Runner(model, 1, chunk_size=32, backend=backend)
     optimizer = paddle.optimizer.AdamW(2e-3, epsilon=1e-6, parameters=model.parameters())
     for step in range(STEPS):

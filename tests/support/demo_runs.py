@@ -10,10 +10,8 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from paddle_tp.cli import main
-from paddle_tp.cli.demo import command as demo
-from paddle_tp.cli.demo import gpt, train
-from paddle_tp.cli.demo.text import Corpus, read_text
+from paddle_tp.cli import demo, main
+from paddle_tp.cli.demo import Corpus, read_text
 from support.jobs import run_job
 
 STEPS, MORE = 3, 2
@@ -29,9 +27,9 @@ def run_here(blocks, *options):
     """What `paddle-tp demo` has each rank do, with the settings that it would derive."""
     arguments = main.parser().parse_args(["demo", *map(str, options)])
     corpus, events = default_corpus(), []
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(gpt, "BLOCKS", blocks):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(demo, "BLOCKS", blocks):
         np.save(ids := Path(folder) / "ids.npy", corpus.ids)
-        train.job(demo.settings_of(arguments) | {"ids": ids, "vocab": corpus.vocab}, events.append)
+        demo.job(demo.settings_of(arguments) | {"ids": ids, "vocab": corpus.vocab}, events.append)
     *steps, final = events
     return final | {
         "losses": [step["loss"] for step in steps],
@@ -53,7 +51,7 @@ def run_alone(record, blocks, *runs):
         return json.loads(record.read_text())
 
 
-def one_process_run(folder, blocks=gpt.BLOCKS):
+def one_process_run(folder, blocks=demo.BLOCKS):
     """STEPS + MORE steps without a break, and under "checkpoint" the folder of one after STEPS."""
     checkpoint = folder / f"demo-one-process-{blocks}"
     runs = ["--steps", STEPS + MORE], ["--steps", STEPS, "--save", checkpoint]
