@@ -21,6 +21,7 @@ pytestmark = pytest.mark.on(2, 3)
 OPS = ["copy", "all_reduce", "split", "gather", "all_gather", "reduce_scatter"]
 
 
+@pytest.mark.on(2, 3, "device2")
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("seed", range(12))
 def test_output_and_gradient(group, name, seed):

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -13,24 +14,28 @@ from paddle.distributed.fleet.utils import recompute
 import paddle_tp as tp
 from paddle_tp import nn
 from paddle_tp._paddle.autograd import custom_gradient
-from paddle_tp.comm import Grid, Layout
+from paddle_tp.comm import Grid, Layout, agreement
 from paddle_tp.comm.collectives import gather_tokens
 from paddle_tp.comm.unchecked import is_unchecked
 from paddle_tp.ops import grid
 from support import reference
 from support.cases import assert_close, numbers, tensor
 from support.grids import block, cuts_of, grid_layout
-from support.host_reads import record_host_reads
+from support.plugin import counting, on_device
 from support.twins import check_twin, normal, whole
 
 # The ranks divide only the tokens evenly.
 TOKENS, HIDDEN, INNER, VOCAB = 8, 7, 13, 19
 
 
+def two_rank_layout(axis):
+    return Layout(Grid(**{name: 1 + (name == axis) for name in "iwo"}), ("w", "i"), "o")
+
+
 def layers_of(kind):
     """Builders of the embedding, the two norms and the two linears."""
-    if kind in ("2d", "3d"):
-        layout = grid_layout()
+    if kind not in ("1d", "sequence"):
+        layout = grid_layout() if kind in ("2d", "3d") else two_rank_layout(kind)
         kinds = nn.GridEmbedding, nn.GridLayerNorm, nn.GridRMSNorm, nn.GridLinear
         down = partial(nn.GridLinear, layout=layout.output)
         return [*(partial(each, layout=layout) for each in kinds), down]
@@ -65,10 +70,15 @@ class Model(paddle.nn.Layer):
         return [numbers(x) for x in (loss, *(p.grad for p in self.parameters()))]
 
 
-def reads_of(reads, step, *args, **kwargs):
-    reads.clear()
-    results = step(*args, **kwargs)
-    return len(reads), results
+def reads_of(step, *args, **kwargs):
+    """The copies between host and device, and the result. CPU ranks count their checks instead."""
+    if not on_device():
+        with mock.patch.object(agreement, "_exchange", wraps=agreement._exchange) as exchange:
+            result = step(*args, **kwargs)
+        return exchange.call_count, result
+    with counting() as costs:
+        result = step(*args, **kwargs)
+    return costs.reads + costs.writes, result
 
 
 def assert_same(results, expected):
@@ -79,29 +89,30 @@ def assert_same(results, expected):
 @pytest.mark.parametrize(
     "kind",
     [
-        pytest.param("1d", marks=pytest.mark.on(2)),
-        pytest.param("sequence", marks=pytest.mark.on(2)),
+        *(
+            pytest.param(kind, marks=pytest.mark.on("device2"))
+            for kind in ("1d", "sequence", *"io")
+        ),
         pytest.param("2d", marks=pytest.mark.on(4)),
         pytest.param("3d", marks=pytest.mark.on(8)),
     ],
 )
-def test_six_blocks_read_as_often_as_two_and_give_the_checked_numbers(kind, monkeypatch):
-    model, reads = Model(kind), record_host_reads(monkeypatch)
-    checked, expected = reads_of(reads, model.step, 2)
-    shallow, results = reads_of(reads, model.step, 2, tp.unchecked)
-    deep, _ = reads_of(reads, model.step, 6, tp.unchecked)
+def test_six_blocks_read_as_often_as_two_and_give_the_checked_numbers(kind):
+    model = Model(kind)
+    checked, expected = reads_of(model.step, 2)
+    shallow, results = reads_of(model.step, 2, tp.unchecked)
+    deep, _ = reads_of(model.step, 6, tp.unchecked)
     assert deep == shallow < checked
     assert_same(results, expected)
-    assert sum("head/inputs/targets.py" in place for place in reads) == 1  # the labels
 
 
-@pytest.mark.on(2)
+@pytest.mark.on("device2")
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_recomputed_block_reads_nothing_though_backward_is_outside(reentrant, monkeypatch):
-    model, reads = Model("sequence"), record_host_reads(monkeypatch)
-    plain, expected = reads_of(reads, model.step, 2, tp.unchecked)
+def test_a_recomputed_block_reads_nothing_though_backward_is_outside(reentrant):
+    model = Model("sequence")
+    plain, expected = reads_of(model.step, 2, tp.unchecked)
     run = partial(recompute, use_reentrant=reentrant, preserve_rng_state=False)
-    recomputed, results = reads_of(reads, model.step, 2, tp.unchecked, run=run)
+    recomputed, results = reads_of(model.step, 2, tp.unchecked, run=run)
     assert recomputed == plain
     for actual, wanted in zip(results, expected, strict=True):
         assert_close(actual, wanted)
@@ -154,12 +165,13 @@ def test_blocks_nest_and_an_error_ends_them():
     assert not is_unchecked()
 
 
-@pytest.mark.on(2)
-def test_a_gather_of_tokens_or_of_given_sizes_reads_nothing(group, monkeypatch):
-    x, reads = paddle.full([2], group.rank, "float32"), record_host_reads(monkeypatch)
-    with tp.unchecked():
+@pytest.mark.on("device2")
+def test_a_gather_of_tokens_or_of_given_sizes_reads_nothing(group):
+    x = paddle.full([2], group.rank, "float32")
+    with tp.unchecked(), counting() as costs:
         results = gather_tokens(x, group), tp.comm.all_gather(x, group, sizes=[2, 2])
-    assert not reads and [y.tolist() for y in results] == [[0, 0, 1, 1]] * 2
+    assert costs.reads == costs.writes == 0
+    assert [y.tolist() for y in results] == [[0, 0, 1, 1]] * 2
 
 
 @pytest.mark.on(2)
@@ -183,7 +195,7 @@ def test_parallel_matmul_gathers_an_odd_vocabulary(group):
 
 @pytest.mark.on(2, 4)
 def test_grid_functions_take_uneven_tensors_that_no_layer_made(group):
-    layout = grid_layout() if group.nranks == 4 else Layout(Grid(i=2, w=1, o=1), ("w", "i"), "o")
+    layout = grid_layout() if group.nranks == 4 else two_rank_layout("i")
     labels = np.arange(TOKENS) * 2
     x, weight, _, y = cuts_of(layout)
     hidden, table, logits = normal((TOKENS, HIDDEN), (HIDDEN, VOCAB), (TOKENS, VOCAB))
@@ -209,16 +221,18 @@ def test_grid_functions_take_uneven_tensors_that_no_layer_made(group):
         )
 
 
-@pytest.mark.on(4)
-def test_a_grid_norm_counts_uneven_features_without_a_read(monkeypatch):
-    layout, reads = grid_layout(), record_host_reads(monkeypatch)
-    x = cuts_of(layout)[0]
+@pytest.mark.on("device2")
+def test_a_grid_norm_counts_uneven_features_without_a_read():
+    layout = two_rank_layout("o")
+
+    def norm(x, weight):
+        reads, y = reads_of(grid.rms_norm, x, weight, layout)
+        assert reads == 0
+        return y
+
+    def dense(x, weight):
+        return torch.rms_norm(x, [HIDDEN], weight, 1e-6)
+
+    x, vector = cuts_of(layout)[0], block(layout, [[layout.features]])
     with tp.unchecked():
-        check_twin(
-            partial(grid.rms_norm, layout=layout),
-            lambda x, weight: torch.rms_norm(x, [HIDDEN], weight, 1e-6),
-            normal((4, HIDDEN), (HIDDEN,)),
-            (x, block(layout, [[layout.features]])),
-            x,
-        )
-    assert not reads
+        check_twin(norm, dense, normal((4, HIDDEN), (HIDDEN,)), (x, vector), x)

@@ -12,12 +12,12 @@ from paddle.nn.initializer import Assign
 import paddle_tp as tp
 from paddle_tp import nn
 from paddle_tp._tools.workloads import saved_bytes
-from paddle_tp.comm import Grid, Layout, agreement
+from paddle_tp.comm import Grid, Layout
 from paddle_tp.comm.placement import placement_of
 from paddle_tp.comm.unchecked import unchecked
-from paddle_tp.ops import embedding
 from support import reference
 from support.cases import assert_close, even_sizes, numbers, own, tensor
+from support.plugin import counting
 from support.twins import normal
 
 pytestmark = pytest.mark.on(1, 3)
@@ -37,6 +37,7 @@ def head_and_weight(**options):
     return nn.ParallelLMHead(6, 11, Assign(weight), **options), weight
 
 
+@pytest.mark.on(1, 3, "device2")
 @pytest.mark.parametrize("time", [5, 1])
 def test_a_batch_first_model_with_a_packed_mlp_matches_dense(time):
     arrays = normal((11, 6), (6, 14), (7, 6))
@@ -158,7 +159,7 @@ def test_flat_rows_take_batched_labels_only_if_they_were_flattened_before_the_sp
     assert_close(head(hidden, tensor(labels), shift=True), expected)
 
 
-@pytest.mark.on(2)
+@pytest.mark.on(2, "device2")
 @pytest.mark.parametrize(
     ("axis", "shape", "last"),
     [
@@ -191,7 +192,7 @@ def test_a_batch_first_head_refuses_a_flattened_slice_and_its_last_row(axis):
         head.sample(hidden[:, -1])
 
 
-@pytest.mark.on(2)
+@pytest.mark.on("device2")
 @pytest.mark.parametrize("axis", "iwo")
 def test_a_grid_head_decodes_as_the_dense_one_does(group, axis):
     layout = Layout(Grid(**{name: 1 + (name == axis) for name in "iwo"}), ("w", "i"), "o")
@@ -289,8 +290,8 @@ def test_a_layer_that_one_rank_cannot_build_fails_on_all(group, odd_one, message
         nn.ColumnParallelLinear(**arguments)
 
 
-@pytest.mark.on(3)
-def test_unchecked_layers_read_nothing_on_the_host(monkeypatch):
+@pytest.mark.on("device2")
+def test_unchecked_layers_read_nothing_on_the_host():
     model = paddle.nn.Sequential(
         nn.VocabParallelEmbedding(11, 6, **BATCH_FIRST),
         nn.ColumnParallelLinear(6, 7, **BATCH_FIRST),
@@ -299,11 +300,9 @@ def test_unchecked_layers_read_nothing_on_the_host(monkeypatch):
     )
     ids = paddle.arange(6).reshape([1, 6])
     expected = numbers(model(ids))
-    monkeypatch.delattr(agreement, "_exchange")
-    monkeypatch.delattr(embedding, "to_host")
-    with unchecked():
-        logits = model(ids)
-    logits.sum().backward()
+    with unchecked(), counting() as costs:
+        (logits := model(ids)).sum().backward()
+    assert costs.reads == costs.writes == 0
     assert_close(logits, expected, 0)
 
 

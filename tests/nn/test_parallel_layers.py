@@ -24,7 +24,7 @@ VARIANTS = [
     {"frozen": (0, 1)},
     {"dtype": "float64"},
     {"dtype": "float16"},
-    {"dtype": "bfloat16"},
+    pytest.param({"dtype": "bfloat16"}, marks=pytest.mark.on(1, 2, 3, "device2")),
 ]
 
 
@@ -154,6 +154,7 @@ def test_paddles_own_layer_norm_still_mistakes_a_frozen_weight():
         check_twin(theirs, dense, normal((3, 6), (6,)), [whole] * 2, whole, frozen=(1,))
 
 
+@pytest.mark.on(1, 2, 3, "device1", "device2")
 @pytest.mark.parametrize("sequence", [False, True])
 def test_layers_built_from_their_dense_twins_give_the_same_model(group, sequence):
     layers = paddle.nn
@@ -199,7 +200,7 @@ def test_gathered_outputs_feed_a_row_parallel_linear(group):
     assert_close(y, numbers(second(first(x))))
 
 
-@pytest.mark.on(2, 3)
+@pytest.mark.on(2, 3, "device2")
 @pytest.mark.parametrize("sharded", [False, True])
 def test_dropout_differs_across_shards_and_agrees_across_replicas(group, sharded):
     paddle.seed(group.rank)
@@ -228,6 +229,7 @@ def test_clipping_takes_a_single_parameter():
     assert layer.weight.grad.tolist() == [0.5] * 4
 
 
+@pytest.mark.on(1, 2, "device2")
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_dropout_repeats_under_a_seed_and_under_recompute(reentrant):
     results = []

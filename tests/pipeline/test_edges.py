@@ -85,7 +85,7 @@ def test_a_grids_blocks_cross_stages_unmixed():
     assert_dense_loss_and_norm(pipeline.PipelineLM(embedding, [LayerDesc(GridMix, layout)] * 2))
 
 
-@pytest.mark.on("pipeline2")
+@pytest.mark.on("pipeline2", "device-pipeline2")
 @either_start
 def test_stages_may_end_and_begin_with_a_transpose(start, monkeypatch):
     as_after(start, monkeypatch)

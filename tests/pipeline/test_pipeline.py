@@ -29,10 +29,11 @@ from support.staged import (
 
 pytestmark = pytest.mark.on(2, "pipeline2", "tensor2-pipeline2")
 REPLICATED = ("data2", "sharding2")
+ON_DEVICES = ("device-data2", "device-pipeline2")
 EVERYTHING = "data2-tensor2-pipeline2"
 
 
-@pytest.mark.on(2, *REPLICATED, "pipeline2", "pipeline4", "tensor2-pipeline2", "plain")
+@pytest.mark.on(2, *REPLICATED, "pipeline2", "pipeline4", "tensor2-pipeline2", "plain", *ON_DEVICES)
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_loss_is_the_mean_over_all_valid_tokens(tied):
     model = build(tied, [LayerDesc(Penalty)])
@@ -66,7 +67,7 @@ def check_fleet_step(model, micro_batches, wrap=lambda optimizer: optimizer, tol
     return runner
 
 
-@pytest.mark.on(2, *REPLICATED, "pipeline2", "tensor2-pipeline2", EVERYTHING)
+@pytest.mark.on(2, *REPLICATED, "pipeline2", "tensor2-pipeline2", EVERYTHING, *ON_DEVICES)
 def test_fleets_clipping_counts_the_tied_weight_once():
     check_fleet_step(build(depth=2), 2)
 
@@ -127,7 +128,7 @@ def test_a_frozen_first_stage_leaves_nobody_waiting():
             assert entry.tensor.grad is None
 
 
-@pytest.mark.on(*REPLICATED, "tensor2-pipeline2")
+@pytest.mark.on(*REPLICATED, "tensor2-pipeline2", "device-pipeline2")
 def test_evaluation_under_a_mask():
     model = build()
     logits = dense_forward(model)[2].detach()
@@ -202,7 +203,7 @@ def test_ranks_that_call_different_methods_all_raise():
         method(*mine(IDS, LABELS))
 
 
-@pytest.mark.on(2, "pipeline4", "plain")
+@pytest.mark.on(2, "pipeline4", "plain", "device-pipeline2")
 def test_tensors_travel_from_the_last_stage():
     values = np.arange(6.0).reshape(2, 3)
     x = tensor(values, "bfloat16", strided=True) if pipeline.is_last_stage() else None
