@@ -109,7 +109,9 @@ def catch_up(optimizer: Optimizer, *, masters: bool = True) -> None:
         if placement is not seen[0] and placement and placement_of(given):
             _cut_state(optimizer, given, placement)
         master = slots_of(optimizer, given).get(MASTER)
-        if masters and loads != seen[1] and master is not None and has_data(given):
+        if masters and loads != seen[1] and master is not None:
+            if not has_data(given):  # fleet fills its slices in the step
+                continue
             # An entry that rounds to the loaded value may have been loaded too, with more digits.
             loaded, wide = cast(given.detach(), "float32"), master.to(given.place)
             agrees = cast(cast(wide, dtype_name(given)), "float32") == loaded
@@ -133,7 +135,8 @@ class _Spread:
     def of(cls, parameters: Sequence[Tensor]) -> "_Spread":
         ids = {id(p) for p in parameters}
         models = (m for m in list(_watched) if any(id(p) in ids for p in m.parameters()))
-        return cls(parameters, [p for p in parameters if groups_of(p)], next(models, None))
+        outermost = max(models, key=is_pipe, default=None)
+        return cls(parameters, [p for p in parameters if groups_of(p)], outermost)
 
     @functools.cached_property
     def own_shards(self) -> list[Tensor]:

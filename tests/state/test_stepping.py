@@ -216,7 +216,8 @@ def test_a_norm_in_a_static_graph_is_refused():
 
 @pytest.mark.on("device2")
 def test_all_ranks_skip_a_step_in_which_one_shard_overflows():
-    model, scaler = twins("layers")[1], paddle.amp.GradScaler(init_loss_scaling=8.0)
+    model = twins("layers")[1]
+    scaler = paddle.amp.GradScaler(init_loss_scaling=8.0, decr_every_n_nan_or_inf=2)
     optimizer, before = optim.SGD(1.0, model.parameters()), numbers(model.first.weight)
     for overflow in (True, False):
         loss = model(tensor(X))
