@@ -9,7 +9,7 @@ from paddle import Tensor, inference
 
 import paddle_tp as tp
 from paddle_tp.cli import model as gpt
-from paddle_tp.cli.demo import Corpus, read_text
+from paddle_tp.cli.corpus import Corpus, read_text
 
 
 class Scorer(paddle.nn.Layer):

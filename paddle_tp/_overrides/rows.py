@@ -14,6 +14,7 @@ from paddle_tp._paddle.names import MissingNameError, lookup
 from paddle_tp._undo import UndoLog
 
 Wrap: TypeAlias = Callable[[Any], Any]  # from what a target holds to its replacement
+Stock: TypeAlias = Callable[..., Any]  # what a target held, as `around` gives it to a guard
 Install: TypeAlias = Callable[[UndoLog], object]
 
 # This state is the process's, as are the modules whose changes it records.

@@ -88,6 +88,21 @@ SHARD_REFUSALS = Row(
     trigger=_GUARD,
     reason="Given the wrong group, they would overwrite one rank's shards with another's.",
 )
+FLEET_LAYERS = Row(
+    "the `mp_group` of fleet's own layers",
+    (
+        *(
+            f"{_FLEET}.layers.mpu.mp_layers:{layer}.__init__"
+            for layer in ("VocabParallelEmbedding", "ColumnParallelLinear", "RowParallelLinear")
+        ),
+        *(
+            f"{_FLEET}.utils.sequence_parallel_utils:{kind}SequenceParallelLinear.__init__"
+            for kind in ("Column", "Row")
+        ),
+    ),
+    trigger=_GUARD,
+    reason="Their shards do not tell over which group a gradient's norm adds up.",
+)
 STAGE_1 = Row(
     "clipping under sharding stage 1",
     tuple(
@@ -218,7 +233,7 @@ _DYGRAPH = f"{_FLEET}.meta_optimizers.dygraph_optimizer"
 
 OPTIMIZER_STEP = Row(
     "an optimizer's step on shards, or after a load",
-    (f"{_OPTIMIZER}._apply_optimize",),
+    (f"{_OPTIMIZER}._apply_optimize", f"{_OPTIMIZER}.apply_gradients"),
     trigger=f"{_GUARD[:-1]}; or any load into half-precision weights.",
     reason="Its state must follow a split or a load, an update that takes norms needs whole "
     "tensors, and the first steps compare the ranks' replicas.",

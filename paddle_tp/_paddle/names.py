@@ -20,6 +20,10 @@ class MissingNameError(RuntimeError):
         )
 
 
+def defining_class(value: Any, method: str) -> type:
+    return next(kind for kind in type(value).__mro__ if method in vars(kind))
+
+
 def lookup(target: str, feature: str) -> Any:
     """The object "module:Owner.attribute" as it is now. An error names the `feature`."""
     module, _, path = target.partition(":")

@@ -1,15 +1,15 @@
 """What an optimizer keeps for its parameters."""
 
 import copy
-import gc
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.groups import fleet_strategy
 
+Pairs: TypeAlias = list[tuple[Tensor, Tensor]]  # parameters and their gradients
 MASTER = "master_weight"
 # The attributes in which Paddle's optimizers record the state that they create on first use.
 _RECORDS = (
@@ -33,6 +33,11 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
     if entries and isinstance(entries[0], dict):
         return [p for group in optimizer._param_groups for p in group["params"]]
     return list(entries)
+
+
+def pairs_of(params_grads: Any) -> Pairs:
+    """With groups of parameters, Paddle passes them in a dict with the group's settings."""
+    return params_grads["params"] if isinstance(params_grads, dict) else params_grads
 
 
 def clips_of(optimizer: Any) -> list[Any]:
@@ -159,9 +164,3 @@ def merged_rows(gradient: Tensor) -> Tensor:
 
 def squared_norm(x: Tensor) -> Tensor:
     return paddle._C_ops.squared_l2_norm(x)
-
-
-def live_layers() -> list[paddle.nn.Layer]:
-    """All in this process, since a parameter does not know its layer. It scans the heap."""
-    layers = (x for x in gc.get_objects() if issubclass(type(x), paddle.nn.Layer))
-    return [layer for layer in layers if {"_parameters", "_sub_layers"} <= vars(layer).keys()]

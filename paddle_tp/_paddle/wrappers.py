@@ -35,12 +35,6 @@ def unwrap(model: paddle.nn.Layer, *, adapters: bool = False) -> paddle.nn.Layer
     return wrapper_chain(model, adapters=adapters)[-1]
 
 
-def wrapped_model(wrapper: paddle.nn.Layer) -> paddle.nn.Layer | None:
-    """The model inside `DataParallel` or one of fleet's wrappers."""
-    children = dict(wrapper.named_children())
-    return children.get("_layers", children.get("_layer"))
-
-
 def is_pipe(model: Any) -> bool:
     """True for fleet's `PipelineLayer`, and for a library's own copy of it."""
     return "_loss_fn" in vars(model) and "_num_stages" in vars(model)

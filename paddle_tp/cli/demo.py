@@ -1,15 +1,9 @@
 """`paddle-tp demo`: trains the small GPT on a text, on ranks that it starts."""
 
-import itertools
 import json
 import math
-import re
 import tempfile
-import unicodedata
-import zlib
 from argparse import Namespace
-from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +19,7 @@ from paddle_tp._paddle.modes import device_type
 from paddle_tp._paddle.tensors import to_host
 from paddle_tp._tools.launch import CommandError, Report, launch
 from paddle_tp.cli import limits
+from paddle_tp.cli.corpus import Corpus, read_text
 from paddle_tp.cli.model import BLOCKS, CONTEXT, GRID_AXES, HEADS, Config, pipelined
 from paddle_tp.comm import traffic
 from paddle_tp.comm.grid import grid_side
@@ -34,9 +29,6 @@ from paddle_tp.state.folder import read_index
 SAMPLES, EVALUATION_BATCHES = 16, 2
 MAX_NORM = 1.0
 CHUNK_SIZE = 128  # a quarter of a batch; the default would take so small a batch whole
-LARGEST_VOCABULARY, SMALLEST_VOCABULARY = 4096, 64
-# A word or a sign. Chinese and Japanese have no spaces, so there each character is a word.
-_WORD = re.compile(r"[^\W\u3040-\u30ff\u3400-\u9fff]+|[^\s\ufeff\x1a]")
 
 
 def run(arguments: Namespace) -> int:
@@ -125,7 +117,7 @@ def _micro_batches(arguments: Namespace, tensor: int, pipeline: int, data: int) 
     )
 
 
-def _check_folders(resume: str | None, save: str | None, corpus: "Corpus") -> None:
+def _check_folders(resume: str | None, save: str | None, corpus: Corpus) -> None:
     """Before the ranks start, so that no training is lost to a wrong path."""
     if resume is not None:
         try:
@@ -210,56 +202,3 @@ def _resume(folder: str, model: paddle.nn.Layer, optimizer: Any) -> int:
         return nn.load_checkpoint(folder, model, optimizer)["step"]
     except ValueError as error:
         raise CommandError(f"Cannot resume: {error}") from None
-
-
-def read_text(path: str | None, encoding: str = "utf-8") -> str:
-    """The file's text, or without one Python's own documentation."""
-    if path is None:
-        from pydoc_data.topics import topics
-
-        return "\n\n".join(topics[name] for name in sorted(topics))
-    advice = (
-        "Name its encoding with --encoding, such as utf-16, gbk or cp1252, or save it as UTF-8."
-    )
-    try:
-        with open(path, "rb") as file:
-            data = file.read(limits.LARGEST_TEXT + 1)  # a pipe or a device may never end
-        limits.check_text_size(path, len(data))
-        text = data.decode(encoding)
-    except OSError as error:
-        raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
-    except (UnicodeError, LookupError) as error:
-        raise CommandError(f"Cannot read {path} as {encoding}: {error}. {advice}") from None
-    if "\0" in text:
-        raise CommandError(f"{path} holds NUL bytes, so it is not {encoding} text. {advice}")
-    if not _WORD.search(text):
-        raise CommandError(f"{path} is empty: there are no words to train on.")
-    return text
-
-
-@dataclass(frozen=True)
-class Corpus:
-    ids: np.ndarray
-    vocab: int
-
-    @classmethod
-    def of(cls, text: str) -> "Corpus":
-        """The most frequent words get ids from 1 up, and all others share 0."""
-        numbers: dict[str, int] = defaultdict(itertools.count().__next__)  # in order of appearance
-        words = _WORD.finditer(unicodedata.normalize("NFC", text))
-        numbered = np.fromiter((numbers[word[0]] for word in words), np.int32)
-        frequent = np.argsort(-np.bincount(numbered), kind="stable")[: LARGEST_VOCABULARY - 1]
-        ids = np.zeros(len(numbers), np.int64)
-        ids[frequent] = np.arange(1, len(frequent) + 1)
-        return cls(ids[numbered], max(len(frequent) + 1, SMALLEST_VOCABULARY))
-
-    @property
-    def checksum(self) -> int:
-        return zlib.crc32(np.ascontiguousarray(self.ids, "<i8").data)
-
-    def batch(self, step: int, samples: int, length: int, held_out: bool = False) -> np.ndarray:
-        """[samples, length] ids, fixed by the step. The last twentieth of the text is held out."""
-        cut = len(self.ids) - len(self.ids) // 20
-        ids = self.ids[cut:] if held_out and cut < len(self.ids) else self.ids[:cut]
-        starts = np.random.default_rng([step, held_out]).integers(len(ids), size=(samples, 1))
-        return ids[(starts + np.arange(length)) % len(ids)]

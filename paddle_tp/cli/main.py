@@ -62,7 +62,7 @@ def parser() -> argparse.ArgumentParser:
 
     demo = command("demo", "train a small GPT on ranks that this command starts")
     demo.add_argument("--text", metavar="FILE", help="default: Python's own documentation")
-    demo.add_argument("--encoding", default="utf-8", help="of the text (utf-8)")
+    demo.add_argument("--encoding", metavar="NAME", help="of the text; default: detected")
     demo.add_argument("--steps", type=positive, default=100, metavar="N", help="of this run (100)")
     demo.add_argument("--layout", choices=["1d", "sequence", "2d", "3d"], default="1d")
     demo.add_argument(

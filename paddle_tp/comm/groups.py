@@ -35,6 +35,25 @@ def world_group() -> Group | None:
     return check_group(default_group()) if paddle.distributed.is_initialized() else None
 
 
+def meet(group: Group, other: Group) -> bool:
+    """Whether they share another rank than this one."""
+    return len(set(group.ranks) & set(other.ranks)) > 1
+
+
+def replica_groups() -> dict[str, Group]:
+    """Fleet's groups whose ranks hold the same weights and meet different tokens."""
+    if (hybrid := hybrid_group()) is None:
+        return {}
+    groups = {
+        "sharding": hybrid.get_sharding_parallel_group(),
+        "data": hybrid.get_data_parallel_group(),
+        "sep": hybrid.get_sep_parallel_group()
+        if hybrid.get_sep_parallel_world_size() > 1
+        else None,
+    }
+    return {axis: group for axis, group in groups.items() if check_group(group)}
+
+
 def stage_group() -> Group | None:
     hybrid = hybrid_group()
     return None if hybrid is None else check_group(hybrid.get_pipe_parallel_group())

@@ -17,7 +17,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._overrides import data_parallel, pipeline, table
-from paddle_tp._overrides.rows import Row, around
+from paddle_tp._overrides.rows import Row, Stock, around
 from paddle_tp._paddle.groups import Group, default_group, hybrid_group
 from paddle_tp._paddle.modes import in_static_graph
 from paddle_tp._paddle.names import MissingNameError
@@ -26,8 +26,8 @@ from paddle_tp._paddle.wrappers import is_pipe
 from paddle_tp._tree import leaves, map_leaves
 from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import Agreement, checksum
-from paddle_tp.comm.groups import check_group, tensor_parallel_group
-from paddle_tp.comm.placement import placement_of
+from paddle_tp.comm.groups import check_group, meet, tensor_parallel_group
+from paddle_tp.comm.placement import fleet_layers, groups_of
 from paddle_tp.comm.unchecked import is_unchecked
 
 # On fleet's tensor-parallel group: the latest inputs, before and after fleet's broadcast.
@@ -38,7 +38,6 @@ _COMPARED_SENDS = 64
 _SENDS = "paddle_tp_sends"
 _SAMPLE = 1024  # entries of each tensor
 _ROUNDING = 0.02  # the relative difference that kernels which are not deterministic may cause
-_Original = Callable[..., Any]
 
 
 def install(*, on_every_rank: bool = False) -> None:
@@ -94,7 +93,7 @@ def is_reduced_to_owner(parameter: Tensor) -> bool:
 
 
 def _reduce_to_owners(
-    reduce: _Original, optimizer: Any, parameter_list: Any, *args: Any, **kwargs: Any
+    reduce: Stock, optimizer: Any, parameter_list: Any, *args: Any, **kwargs: Any
 ) -> Any:
     parameters = list(leaves(parameter_list, Tensor))
     vars(optimizer).setdefault(_REDUCED, []).extend(parameters)
@@ -103,7 +102,7 @@ def _reduce_to_owners(
     return reduce(optimizer, parameter_list, *args, **kwargs)
 
 
-def _use_up_gradients(method: _Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _use_up_gradients(method: Stock, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     for parameter in vars(optimizer).pop(_REDUCED, ()):
         setattr(parameter, _REDUCED, False)
     return method(optimizer, *args, **kwargs)
@@ -117,7 +116,7 @@ def _takes_token_slices(model: paddle.nn.Layer) -> bool:
 def _embeds_whole_ids(model: paddle.nn.Layer) -> bool:
     """Whether it has an embedding that is split over ranks, to which all must give the same ids."""
     return any(
-        _shard_groups(parameter)
+        groups_of(parameter)
         for layer in model.sublayers(include_self=True)
         if isinstance(layer, paddle.nn.Embedding) or hasattr(layer, "num_embeddings")
         for parameter in layer.parameters(include_sublayers=False)
@@ -135,7 +134,7 @@ def _ids_differ(inputs: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     return any(told != agreement.told[0] for told in agreement.told)
 
 
-def _broadcast_inputs(broadcast: _Original, wrapper: Any, /, *inputs: Any, **keywords: Any) -> None:
+def _broadcast_inputs(broadcast: Stock, wrapper: Any, /, *inputs: Any, **keywords: Any) -> None:
     """Skip it for Layers on token slices. Otherwise keep evidence for `check_token_slices`."""
     strategy = wrapper._strategy
     if strategy is not None and not strategy.hybrid_configs["mp_configs"].need_broadcast_data:
@@ -158,9 +157,7 @@ def _broadcast_inputs(broadcast: _Original, wrapper: Any, /, *inputs: Any, **key
         )
 
 
-def _pipeline_parallel(
-    build: _Original, engine: Any, layers: Any, *args: Any, **kwargs: Any
-) -> None:
+def _pipeline_parallel(build: Stock, engine: Any, layers: Any, *args: Any, **kwargs: Any) -> None:
     """Send whole tensors if any stage works on token slices."""
     build(engine, layers, *args, **kwargs)
     if pipeline.sends_partially():
@@ -171,7 +168,7 @@ def _pipeline_parallel(
 
 
 def _exchange_between_stages(
-    exchange: _Original, tensor_send_next: Any, tensor_send_prev: Any, *args: Any, **kwargs: Any
+    exchange: Stock, tensor_send_next: Any, tensor_send_prev: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """NCCL sends only contiguous tensors, and a stage may end, or begin, with a transpose."""
     sent = map_leaves(
@@ -209,10 +206,10 @@ def _refuse_splicing(x: Tensor) -> None:
 
 
 def _data_parallel(
-    build: _Original, wrapper: Any, layers: paddle.nn.Layer, *args: Any, **kwargs: Any
+    build: Stock, wrapper: Any, layers: paddle.nn.Layer, *args: Any, **kwargs: Any
 ) -> None:
     """Start from the weights of the first rank of `group`, and not from those of rank 0."""
-    divided = is_pipe(layers) or any(map(_shard_groups, layers.parameters()))
+    divided = is_pipe(layers) or any(map(groups_of, layers.parameters()))
     if not (divided and paddle.distributed.is_initialized()):
         build(wrapper, layers, *args, **kwargs)
     elif (group := _argument(args, 4, kwargs, "group") or default_group()).nranks == 1:
@@ -220,7 +217,7 @@ def _data_parallel(
         build(wrapper, layers, SimpleNamespace(nranks=1))
     else:
         _refuse_mixing("DataParallel", layers.parameters(), group)
-        if is_pipe(layers) and _overlap(hybrid_group().get_pipe_parallel_group(), group):
+        if is_pipe(layers) and meet(hybrid_group().get_pipe_parallel_group(), group):
             raise ValueError(
                 f"DataParallel would make ranks {group.ranks} hold equal weights, but they are "
                 "different pipeline stages. Use fleet.distributed_model."
@@ -232,19 +229,19 @@ def _data_parallel(
     data_parallel.link(wrapper)
 
 
-def _sharding_stage_2(build: _Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+def _sharding_stage_2(build: Stock, optimizer: Any, *args: Any, **kwargs: Any) -> None:
     parameters = leaves(_argument(args, 0, kwargs, "params"), Tensor)
     _refuse_mixing("Sharding stage 2", parameters, _argument(args, 2, kwargs, "group"))
     build(optimizer, *args, **kwargs)
 
 
-def _sharding_stage_3(build: _Original, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+def _sharding_stage_3(build: Stock, wrapper: Any, *args: Any, **kwargs: Any) -> None:
     parameters = _argument(args, 0, kwargs, "layer").parameters()
     _refuse_mixing("Sharding stage 3", parameters, _argument(args, 2, kwargs, "group"))
     build(wrapper, *args, **kwargs)
 
 
-def _broadcast_parameters(broadcast: _Original, *args: Any, **kwargs: Any) -> None:
+def _broadcast_parameters(broadcast: Stock, *args: Any, **kwargs: Any) -> None:
     """Fleet skips shards only when it broadcasts over its own tensor-parallel group."""
     if not _argument(args, 3, kwargs, "is_model_parallel"):
         parameters = _argument(args, 0, kwargs, "model").parameters()
@@ -255,8 +252,8 @@ def _broadcast_parameters(broadcast: _Original, *args: Any, **kwargs: Any) -> No
 def _refuse_mixing(wrapper: str, parameters: Iterable[Tensor], group: Group | None) -> None:
     """Raise if two ranks of `group`, which is all ranks if None, hold different shards."""
     for parameter in parameters:
-        for holders in () if getattr(parameter, "no_sync", False) else _shard_groups(parameter):
-            if _overlap(holders, replicas := group or default_group()):
+        for holders in () if getattr(parameter, "no_sync", False) else groups_of(parameter):
+            if meet(holders, replicas := group or default_group()):
                 raise ValueError(
                     f"{wrapper} would make ranks {replicas.ranks} hold equal weights, but ranks "
                     f"{holders.ranks} hold different shards of {parameter.name}. Replicas need a "
@@ -265,15 +262,9 @@ def _refuse_mixing(wrapper: str, parameters: Iterable[Tensor], group: Group | No
                 )
 
 
-def _shard_groups(parameter: Tensor) -> list[Group]:
-    if (placement := placement_of(parameter)) is not None:
-        return placement.groups
-    group = tensor_parallel_group() if getattr(parameter, "is_distributed", False) else None
-    return [] if group is None else [group]
-
-
-def _overlap(first: Group, second: Group) -> bool:
-    return len(set(first.ranks) & set(second.ranks)) > 1
+def _note_layer(build: Stock, layer: paddle.nn.Layer, *args: Any, **kwargs: Any) -> None:
+    build(layer, *args, **kwargs)
+    fleet_layers.add(layer)
 
 
 def _argument(args: tuple[Any, ...], position: int, kwargs: dict[str, Any], name: str) -> Any:
@@ -285,6 +276,7 @@ GUARDS: Mapping[Row, tuple[Callable[..., Any], ...]] = MappingProxyType(
     {
         table.DATA_PARALLEL: (_data_parallel,),
         table.SHARD_REFUSALS: (_sharding_stage_2, _sharding_stage_3, _broadcast_parameters),
+        table.FLEET_LAYERS: (_note_layer,),
         table.INPUT_BROADCAST: (_broadcast_inputs,),
         table.STAGE_EXCHANGE: (_exchange_between_stages,),
         table.PIPELINE_ENGINE: (_pipeline_parallel,),

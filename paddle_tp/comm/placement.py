@@ -8,16 +8,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+import paddle
 from paddle import Tensor
 
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.tensors import contiguous, join, narrow
 from paddle_tp.comm import transport
-from paddle_tp.comm.groups import shard_sizes, span, tensor_parallel_group
+from paddle_tp.comm.groups import check_group, shard_sizes, span, tensor_parallel_group
 
 # The (start, stop) pairs along one axis of a dense tensor that lie side by side in a shard.
 Ranges: TypeAlias = Sequence[tuple[int, int]]
 _ATTRIBUTE = "paddle_tp_placement"
+_GROUP_ID = "paddle_tp_group_id"  # on the shards of fleet's layers; a group has no copy
+
+# Fleet's layers mark a shard `is_distributed`, but keep its group to themselves.
+fleet_layers: "weakref.WeakSet[paddle.nn.Layer]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -201,6 +206,24 @@ def unplace(parameter: Tensor) -> None:
 def placement_of(x: Tensor) -> Placement | None:
     """What `place` recorded. None for a tensor that no paddle_tp layer or plan has placed."""
     return getattr(x, _ATTRIBUTE, None)
+
+
+def groups_of(parameter: Tensor) -> list[Group]:
+    """The groups over which it is divided. A shard of no known layer is the tensor group's."""
+    if (placement := placement_of(parameter)) is not None:
+        return placement.groups
+    if not getattr(parameter, "is_distributed", False):
+        return []
+    if not hasattr(parameter, _GROUP_ID):
+        setattr(parameter, _GROUP_ID, None)
+        for layer in list(fleet_layers):
+            for p in layer.parameters(include_sublayers=False):
+                setattr(p, _GROUP_ID, getattr(layer.model_parallel_group, "id", None))
+    if (number := getattr(parameter, _GROUP_ID)) is None:
+        group = tensor_parallel_group()
+    else:
+        group = check_group(paddle.distributed.get_group(number))
+    return [] if group is None else [group]
 
 
 def _repeats_another_group(placement: Placement) -> bool:

@@ -16,7 +16,7 @@ from paddle_tp.comm import guards, token_slices
 from paddle_tp.nn.sharded import layer_group
 from paddle_tp.nn.vocabulary import Head, Table
 from paddle_tp.pipeline.stages import is_first_stage, is_last_stage
-from paddle_tp.state.stepping import watch
+from paddle_tp.state.spread import watch
 
 
 class PipelineLM(PipelineLayer):

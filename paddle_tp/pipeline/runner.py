@@ -30,7 +30,7 @@ from paddle_tp.nn.vocabulary import Head
 from paddle_tp.ops.embedding import check_ids
 from paddle_tp.pipeline.model import PipelineLM
 from paddle_tp.pipeline.stages import is_first_stage, is_last_stage
-from paddle_tp.state.stepping import raise_drift
+from paddle_tp.state.drift import raise_drift
 
 # Of the loss's options, those that decide which tokens count, and those that define the model.
 _COUNTING = ("ignore_index", "shift", "class_weight")

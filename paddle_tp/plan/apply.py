@@ -32,7 +32,7 @@ from paddle_tp.plan.styles import Style, Vocabulary
 from paddle_tp.plan.verify import Verifier
 from paddle_tp.plan.weights import distribute
 from paddle_tp.state.libraries import adapt_saving
-from paddle_tp.state.stepping import watch
+from paddle_tp.state.spread import watch
 
 Model = TypeVar("Model", bound=Layer)
 _MUCH = 0.3  # of the weights, if they stay whole

@@ -42,7 +42,7 @@ from paddle_tp.state.optimizer import (
     scheduler_state,
     set_scheduler_state,
 )
-from paddle_tp.state.stepping import catch_up
+from paddle_tp.state.spread import catch_up
 
 _READ_ATTEMPTS = 5  # each after a save by another job has replaced what was being read
 

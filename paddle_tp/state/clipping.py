@@ -1,38 +1,36 @@
-"""Clipping by the dense model's norm: our own function, and what runs in place of Paddle's."""
+"""`clip_grad_norm_`, which also averages the replicas' gradients where fleet has yet to."""
 
-import math
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_tp._checks import number
 from paddle_tp._paddle.groups import Group
-from paddle_tp._paddle.modes import dtype_name, has_data, is_tensor
+from paddle_tp._paddle.modes import dtype_name, is_tensor
 from paddle_tp._paddle.optimizers import (
-    merged_rows,
     sharding_reduces_in_backward,
-    squared_norm,
     stored_rows,
 )
-from paddle_tp._paddle.tensors import FLOATS, cast, to_host
+from paddle_tp._paddle.tensors import cast, to_host
 from paddle_tp.comm import guards, transport
 from paddle_tp.comm.agreement import Agreement, checksum, share_objects
-from paddle_tp.comm.groups import stage_group, tensor_parallel_group, world_group
+from paddle_tp.comm.groups import (
+    meet,
+    replica_groups,
+    stage_group,
+    tensor_parallel_group,
+    world_group,
+)
+from paddle_tp.comm.placement import groups_of
 from paddle_tp.ops.matmul import widen
+from paddle_tp.state.gradients import clip_factor, entries_of, gradient_of, narrowed, scale_
 from paddle_tp.state.norms import (
     as_rows,
     dense_norm,
-    groups_of,
-    meet,
     norm_of,
-    replica_groups,
     scalar,
 )
-
-Pairs: TypeAlias = list[tuple[Tensor, Tensor]]  # parameters and their gradients
 
 
 @paddle.no_grad()
@@ -88,104 +86,8 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float | Non
         _check_equal(norm, axis, group)
     gradients = [x for x in found.values() if x is not None]
     if max_norm is not None:
-        _scale(gradients, _factor(norm, max_norm))
-    return _narrowed(norm, gradients)
-
-
-@paddle.no_grad()
-def clip_by_global_norm(
-    pairs: Pairs, max_norm: float, tensor: Group | None, stages: Group | None
-) -> Pairs:
-    """`ClipGradByGlobalNorm`. Like that, it works in place and does not average over replicas."""
-    clipped = [(p, x) for p, x in pairs if _has_entries(x) and getattr(p, "need_clip", True)]
-    local = {id(p): _quick_norm(x) for p, x in clipped}
-    norm = dense_norm([p for p, _ in clipped], local, tensor, stages)
-    _scale([x for _, x in clipped], _factor(norm, max_norm))
-    return [(p, x) for p, x in pairs if x is not None]
-
-
-@paddle.no_grad()
-def clip_by_own_norm(shard: Tensor, gradient: Tensor, max_norm: float) -> Tensor:
-    """`ClipGradByNorm` of one shard's gradient. One all-gather for each of its groups."""
-    filled = _has_entries(gradient)
-    norm = dense_norm(
-        [shard], {id(shard): _quick_norm(gradient) if filled else scalar(0)}, None, None
-    )
-    if filled:
-        gradient = gradient if gradient.is_selected_rows() else gradient.clone()
-        _scale([gradient], _factor(norm, max_norm))
-    return gradient
-
-
-@paddle.no_grad()
-def clip_as_paddle(
-    parameters: Sequence[Tensor],
-    tensor: Group | None,
-    stages: Group | None,
-    max_norm: float,
-    norm_type: float = 2.0,
-    error_if_nonfinite: bool = False,
-) -> Tensor:
-    """`paddle.nn.utils.clip_grad_norm_`, which ignores `need_clip` and adds 1e-6 to the norm."""
-    if norm_type not in (1, 2, math.inf):
-        raise ValueError(f"For a model in shards, norm_type must be 1, 2 or inf, got {norm_type}.")
-    held = {id(p): p for p in parameters}
-    found = {key: x for key, p in held.items() if (x := gradient_of(p)) is not None}
-    local = dict.fromkeys(held, scalar(0))
-    local |= {key: norm_of(entries_of(x), norm_type) for key, x in found.items()}
-    norm = dense_norm(list(held.values()), local, tensor, stages, norm_type)
-    if error_if_nonfinite and not np.isfinite(to_host(norm)):
-        raise RuntimeError("The gradients' norm is non-finite, and error_if_nonfinite is set.")
-    _scale(found.values(), (float(max_norm) / (norm + 1e-6)).clip(max=1.0))
-    return _narrowed(norm, found.values())
-
-
-def gradient_of(parameter: Tensor) -> Tensor | None:
-    """`main_grad`, or else `grad`. None if there is none, or it has no entries."""
-    found = [x for x in (getattr(parameter, "main_grad", None), parameter.grad) if _has_entries(x)]
-    for x in found:
-        if x.is_dist() or x.is_sparse() or dtype_name(x) not in FLOATS:
-            raise ValueError(
-                f"The gradient of {parameter.name} is auto-parallel, COO, CSR or complex. Only "
-                "real dense gradients and those of sparse embeddings can be clipped."
-            )
-    if len(found) > 1 and not _adds_nothing(*found):
-        raise ValueError(
-            f"{parameter.name} has both a main_grad and a grad, and an optimizer would use only "
-            "one. Wrap the model in fleet's MixPrecisionLayer, which collects both in main_grad."
-        )
-    return found[0] if found else None
-
-
-def entries_of(gradient: Tensor) -> Tensor:
-    """The gradient's entries, or a sparse one's that are not zero, in at least float32."""
-    return widen(merged_rows(gradient) if gradient.is_selected_rows() else gradient)
-
-
-def _has_entries(gradient: Tensor | None) -> bool:
-    return gradient is not None and has_data(gradient) and 0 not in gradient.shape
-
-
-def _quick_norm(gradient: Tensor) -> Tensor:
-    """In one kernel, as Paddle's own clips take it."""
-    return cast(squared_norm(entries_of(gradient)), "float64").reshape([]).sqrt()
-
-
-def _factor(norm: Tensor, max_norm: float) -> Tensor:
-    limit = scalar(max_norm)
-    return paddle.where(norm <= limit, paddle.ones_like(norm), limit / norm)
-
-
-def _scale(gradients: Iterable[Tensor], factor: Tensor) -> None:
-    """Multiply in place. Half precision is rounded once, after a product in float32."""
-    for gradient in gradients:
-        target = stored_rows(gradient) if gradient.is_selected_rows() else gradient
-        wide = widen(target)
-        target.copy_(cast(wide * cast(factor, dtype_name(wide)), dtype_name(target)), False)
-
-
-def _narrowed(norm: Tensor, gradients: Iterable[Tensor]) -> Tensor:
-    return norm if any(dtype_name(x) == "float64" for x in gradients) else cast(norm, "float32")
+        scale_(gradients, clip_factor(norm, max_norm))
+    return narrowed(norm, gradients)
 
 
 def _local_norm(gradient: Tensor | None, replicas: Sequence[Group], store_mean: bool) -> Tensor:
@@ -255,12 +157,6 @@ def _check_equal(norm: Tensor, axis: str, group: Group) -> None:
                 "divided over some of these ranks, so average the replicas' gradients yourself "
                 "before clipping."
             )
-
-
-def _adds_nothing(main: Tensor, plain: Tensor) -> bool:
-    """Whether `plain` is what a loop leaves behind that moves or copies it into `main` itself."""
-    values = to_host(entries_of(plain))
-    return not values.any() or np.array_equal(to_host(entries_of(main)), values, equal_nan=True)
 
 
 def _fingerprint(gradients: Sequence[Tensor]) -> int:

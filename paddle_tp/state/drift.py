@@ -6,20 +6,36 @@ compare gradients, each as a short random projection, which preserves distances.
 """
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.nn import Layer
+from paddle.optimizer import Optimizer
 
+from paddle_tp._overrides.rows import Stock
+from paddle_tp._paddle import optimizers
 from paddle_tp._paddle.groups import Group
-from paddle_tp._paddle.modes import dtype_name
-from paddle_tp._paddle.optimizers import merged_rows
+from paddle_tp._paddle.modes import dtype_name, has_data
+from paddle_tp._paddle.optimizers import (
+    MASTER,
+    Pairs,
+    merged_rows,
+    pairs_of,
+    slots_of,
+)
 from paddle_tp._paddle.tensors import HALVES, cast, narrow, pad, to_host
-from paddle_tp.comm.agreement import share_objects
+from paddle_tp.comm.agreement import Agreement, share_objects
+from paddle_tp.comm.groups import replica_groups
+from paddle_tp.comm.placement import groups_of, placement_of
+from paddle_tp.comm.unchecked import is_unchecked
+from paddle_tp.state.spread import Record, Spread, name_of, record_of
 
 STEPS = 5  # a new LoRA's first matrix gets a gradient only once the second has moved
 _WIDTH = 61  # numbers in a projection: a prime, so that the rows of no matrix line up with it
@@ -30,6 +46,7 @@ _SAMPLE = 128  # entries of a value
 _ROUNDING, _HALF_ROUNDING = 0.02, 0.1
 # A difference is noise below this part of the model's largest gradient, entry for entry.
 _FLOOR, _HALF_FLOOR = 2.0**-14, 2.0**-7
+_DRIFT = "paddle_tp_drift"  # on a pipeline: an error that waits for its Runner's next step
 
 
 @dataclass(frozen=True)
@@ -136,6 +153,81 @@ class Comparison:
         ):
             return "equal gradients have changed it differently"
         return None
+
+
+def raise_drift(model: Layer) -> None:
+    """Raise what this stage's last step has found. A Runner does, where all ranks hear of it."""
+    if message := vars(model).pop(_DRIFT, None):
+        raise ValueError(message)
+
+
+def is_early(optimizer: Optimizer, record: Record) -> bool:
+    """Whether this is one of the first steps. Those that a scaler skips do not count."""
+    if record.to_compare is None:
+        record.to_compare = STEPS * len(optimizers.clips_of(optimizer))
+    if not record.to_compare or is_unchecked():
+        return False
+    skipped = optimizers.found_inf(optimizer)
+    return not (to_host(skipped).any() if isinstance(skipped, Tensor) else skipped)
+
+
+def compare_first(
+    spread: Spread, stock: Stock, optimizer: Optimizer, params_grads: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Compare the replicas after the clip, and before anything is updated."""
+    record = record_of(optimizer)
+    # In order of creation: a list that was made from a set has another order on each rank.
+    parameters = sorted(spread.parameters, key=lambda p: _natural(p.name))
+    updates = _updates(optimizer, parameters, pairs_of(params_grads))
+    whole = [] if record.sharding else [i for i, p in enumerate(parameters) if not groups_of(p)]
+    groups = spread.groups if spread.own_shards or not spread.stages else []
+    message = None
+    for group in groups:
+        comparison = record.comparisons.setdefault(group.id, Comparison(group))
+        if (found := comparison.step(updates, whole)) and message is None:
+            name = name_of(parameters[found[0]]) if found[0] < len(parameters) else "a parameter"
+            message = (
+                f"Ranks {group.ranks} each hold a copy of {name}, and the copies drift apart: "
+                f"{found[1]}. These ranks need the same inputs, seed and optimizer, and no code "
+                "may take a shard for the whole, as in a norm. Mark a parameter that is meant to "
+                "differ with is_distributed = True, or step inside paddle_tp.unchecked()."
+            )
+    if record.fleet:  # all ranks are in this step
+        groups = [*groups, *filter(None, [spread.stages]), *replica_groups().values()]
+    elif message and spread.stages and hasattr(spread.model, "named_parts"):
+        vars(spread.model)[_DRIFT], message = message, None
+    with ExitStack() as agreements:
+        for group in reversed(groups):
+            agreements.enter_context(Agreement(group, "an optimizer's step"))
+        if message:
+            raise ValueError(message)
+    record.to_compare = (record.to_compare or 1) - 1
+    return stock(params_grads, *args, **kwargs)
+
+
+def _updates(optimizer: Optimizer, parameters: Sequence[Tensor], pairs: Pairs) -> dict[int, Update]:
+    record, places = record_of(optimizer), {p.name: i for i, p in enumerate(parameters)}
+    offsets = {}
+    if any(record.original(given) is not given for given, _ in pairs):
+        offsets = {p.name: at for p, _, at in optimizers.parameter_slices(record.sharding)}
+    updates = {}
+    for given, gradient in pairs:
+        if given.name in places and gradient is not None and has_data(gradient) and given.size:
+            p = record.original(given)
+            placement, part = placement_of(p), None
+            if placement or not p.is_distributed:
+                part = repr((placement and placement.ranges, offsets.get(p.name), given.shape))
+            updates[places[p.name]] = Update(
+                None if getattr(p, "no_sync", False) else part,
+                slots_of(optimizer, given).get(MASTER, given),
+                gradient,
+                dtype_name(given) in HALVES,
+            )
+    return updates
+
+
+def _natural(name: str) -> list[Any]:
+    return [int(word) if word.isdigit() else word for word in re.split(r"(\d+)", name)]
 
 
 def _summary(index: int, update: Update) -> dict[str, Any]:

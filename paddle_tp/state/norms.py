@@ -7,54 +7,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_tp._paddle.groups import Group, hybrid_group
+from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import dtype_name
-from paddle_tp._paddle.optimizers import live_layers
 from paddle_tp._paddle.tensors import cast
 from paddle_tp.comm import transport
-from paddle_tp.comm.groups import check_group, tensor_parallel_group
-from paddle_tp.comm.placement import placement_of
+from paddle_tp.comm.groups import meet
+from paddle_tp.comm.placement import groups_of, placement_of
 from paddle_tp.kernels.portable import accurate_sum
-
-_GROUP_ID = "paddle_tp_group_id"  # on the shards of other libraries' layers; a group has no copy
-
-
-def groups_of(parameter: Tensor) -> list[Group]:
-    """The groups over which it is divided.
-
-    Fleet's layers mark a shard `is_distributed`, but keep its group to themselves, so they are
-    looked for once. A shard that is in no such layer is taken to be the tensor group's.
-    """
-    if (placement := placement_of(parameter)) is not None:
-        return placement.groups
-    if not getattr(parameter, "is_distributed", False):
-        return []
-    if not hasattr(parameter, _GROUP_ID):
-        setattr(parameter, _GROUP_ID, None)
-        for layer in live_layers():
-            own = vars(layer).get("model_parallel_group")
-            for p in layer.parameters(include_sublayers=False):
-                if p.is_distributed:
-                    setattr(p, _GROUP_ID, own.id if isinstance(own, Group) else _id_of(p))
-    if (number := _id_of(parameter)) is None:
-        group = tensor_parallel_group()
-    else:
-        group = check_group(paddle.distributed.get_group(number))
-    return [] if group is None else [group]
-
-
-def replica_groups() -> dict[str, Group]:
-    """Fleet's groups whose ranks hold the same weights and meet different tokens."""
-    if (hybrid := hybrid_group()) is None:
-        return {}
-    groups = {
-        "sharding": hybrid.get_sharding_parallel_group(),
-        "data": hybrid.get_data_parallel_group(),
-        "sep": hybrid.get_sep_parallel_group()
-        if hybrid.get_sep_parallel_world_size() > 1
-        else None,
-    }
-    return {axis: group for axis, group in groups.items() if check_group(group)}
 
 
 def norm_of(x: Tensor, order: float = 2) -> Tensor:
@@ -111,11 +70,6 @@ def dense_norm(
     return _over(norm, stages, order) if stages else norm
 
 
-def meet(group: Group, other: Group) -> bool:
-    """Whether they share another rank than this one."""
-    return len(set(group.ranks) & set(other.ranks)) > 1
-
-
 def as_rows(x: Tensor) -> Tensor:
     """Short rows keep a CPU's float32 sums accurate, whatever the parameter's shape is."""
     return x.reshape([-1, math.gcd(math.prod(x.shape), 1024)])
@@ -156,10 +110,6 @@ def _distinct_shards(parameter: Tensor) -> int:
     if (placement := placement_of(parameter)) is None:
         return groups_of(parameter)[0].nranks
     return math.prod(sum(map(cut.is_first_copy, range(cut.group.nranks))) for cut in placement.cuts)
-
-
-def _id_of(parameter: Tensor) -> int | None:
-    return getattr(parameter, _GROUP_ID, None)
 
 
 def _combined(norms: Sequence[Tensor], order: float) -> Tensor:

@@ -11,7 +11,7 @@ from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 from paddle_tp._paddle import optimizers
 from paddle_tp.comm.placement import Placement
 from paddle_tp.state.entries import Entry
-from paddle_tp.state.stepping import catch_up
+from paddle_tp.state.spread import catch_up
 
 PREFIX = "optimizer/"
 _RESTART = ("T_cur", "T_i")  # the state that CosineAnnealingWarmRestarts' state dict leaves out

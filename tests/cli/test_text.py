@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from paddle_tp.cli.demo import LARGEST_VOCABULARY, Corpus, read_text
+from paddle_tp.cli.corpus import LARGEST_VOCABULARY, Corpus, read_text
 from support.command import paddle_tp
 
 TEXT = "Café au lait, naïve résumé.\nThe quick brown fox; 你好。\n" * 5
@@ -17,13 +17,21 @@ SAVED = {
     "CR": TEXT.replace("\n", "\r").encode(),
     "decomposed accents": TEXT.replace("é", "e\u0301").encode(),
     "a DOS end of file": TEXT.encode() + b"\x1a",
+    "UTF-16 BE with a BOM": ("\ufeff" + TEXT).encode("utf-16-be"),
+    "UTF-16 with CRLF": TEXT.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 LE": TEXT.encode("utf-16-le"),
+    "UTF-16 BE": TEXT.encode("utf-16-be"),
+    "UTF-32": TEXT.encode("utf-32"),
 }
-NAMED = {
-    "utf-16": TEXT.replace("\n", "\r\n"),
-    "utf-16-le": "No byte-order mark.",
-    "utf-32": TEXT,
-    "gbk": "The quick brown fox jumps over the lazy dog.\n" * 5 + CHINESE,
-    "cp1252": "Le garçon a déjà mangé près de la fenêtre, à côté du théâtre.\n",
+WRITTEN = {
+    "GBK": (CHINESE, "gbk"),
+    "GBK after English": ("The quick brown fox jumps over the lazy dog.\n" * 5 + CHINESE, "gbk"),
+    "Windows-1252": ("Le garçon a déjà mangé près de la fenêtre, à côté du théâtre.\n", "cp1252"),
+    "an accent after 300 kB of ASCII": ("a b " * 75_000 + "é", "utf-8"),
+    "a start like a bitmap's": ("BMW makes cars in München.", "utf-8"),
+    "terminal escapes": ("\x1b[1mbold\x1b[0m \x1b$B there \x1b(B\n" * 4, "utf-8"),
+    "ASCII that looks like UTF-7 or HZ": ("a +ZeVnLIqe- b ~{<:Ky2;S{#,~} c", "utf-8"),
+    "a stale declaration": (f'<meta charset="gbk">{CHINESE}', "utf-8"),
 }
 
 
@@ -33,13 +41,18 @@ def test_a_file_gives_the_same_ids_however_it_was_saved(tmp_path, name):
     assert np.array_equal(Corpus.of(read_text(path)).ids, Corpus.of(TEXT).ids)
 
 
-@pytest.mark.parametrize("encoding", NAMED)
-def test_another_encoding_is_read_if_it_is_named_and_never_guessed(tmp_path, encoding):
-    (path := tmp_path / "text.txt").write_bytes(NAMED[encoding].encode(encoding))
-    assert read_text(path, encoding) == NAMED[encoding]
-    for options in ([], ["--encoding", "no such thing"]):
-        finished = paddle_tp("demo", "--text", path, *options)
-        assert finished.status == 1 and "Name its encoding with --encoding" in finished.errors
+@pytest.mark.parametrize("name", WRITTEN)
+def test_a_file_gives_the_text_that_was_written(tmp_path, name):
+    text, encoding = WRITTEN[name]
+    (path := tmp_path / "text.txt").write_bytes(text.encode(encoding))
+    assert read_text(path) == text
+
+
+def test_a_named_encoding_replaces_the_guess(tmp_path):
+    (path := tmp_path / "text.txt").write_bytes("é".encode())
+    assert read_text(path, "cp1252") == "Ã©"
+    finished = paddle_tp("demo", "--text", path, "--encoding", "no such thing")
+    assert finished.status == 1 and "unknown encoding" in finished.errors
 
 
 @pytest.mark.parametrize(
@@ -47,8 +60,8 @@ def test_another_encoding_is_read_if_it_is_named_and_never_guessed(tmp_path, enc
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "byte 0x89 in position 0"),
-        ("café".encode()[:-1], "unexpected end of data"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "as UTF-8"),
+        ("abc".encode("utf-16")[:-1], "as UTF-16"),
         (b"\0" * 64, "NUL bytes"),
         (None, "No such file"),
     ],

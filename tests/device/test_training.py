@@ -1,4 +1,4 @@
-"""`patch` and `parallelize` on the plug-in: the dense numbers, and what a GPU would pay for them."""
+"""`patch` and `parallelize` on the plug-in: the dense numbers, and what a GPU would pay."""
 
 import numpy as np
 import paddle
@@ -31,7 +31,7 @@ def assert_dense_gradients(model, weights):
         twin.set_state_dict({name: x.astype(float) for name, x in weights.items()})
         twin(*map(tensor, batch())).backward()
     for (name, ours), dense in zip(model.named_parameters(), twin.parameters(), strict=True):
-        assert ours.grad.place.is_custom_place()
+        assert ours.place.is_custom_place() and ours.grad.place.is_custom_place()
         gradient = placement_of(ours).join(ours.grad) if placement_of(ours) else ours.grad
         assert_close(gradient, numbers(dense.grad), what=name)
 
@@ -58,12 +58,12 @@ def test_a_patched_model_trains_under_data_parallel():
 
 
 @pytest.mark.on("device1", "device2")
-def test_a_fused_step_reads_once_and_never_holds_the_logits(group):
+def test_a_fused_step_reads_twice_and_never_holds_the_logits(group):
     samples, vocab = 1024, 8192
     model = build(vocab=vocab)
-    tp.parallelize(model) if group else tp.patch(model)
+    tp.parallelize(model, example=tuple(map(tensor, batch()))) if group else tp.patch(model)
     costs = costs_of_a_step(model, samples)
-    assert costs.reads == 1
+    assert costs.reads == 2  # the labels, and one flag since the model takes the mean itself
     assert costs.peak_bytes < 4 * samples * CONTEXT * vocab / (2 if group else 1)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import paddle_tp as tp
 from paddle_tp.cli import model as gpt
-from paddle_tp.cli.demo import Corpus, read_text
+from paddle_tp.cli.corpus import Corpus, read_text
 from paddle_tp.comm.groups import is_gloo
 
 VOCAB, SAMPLES, STEPS = 255, 2, 5

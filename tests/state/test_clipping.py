@@ -207,7 +207,7 @@ def test_a_layer_may_be_divided_over_a_part_of_the_tensor_group(folder):
     theirs.weight.grad = narrow.weight.grad
     assert_close(nn.clip_grad_norm_([theirs.weight, usual.weight], None), norm * math.sqrt(5))
     optimizer = paddle.optimizer.SGD(1.0, [theirs.weight], grad_clip=ClipGradByGlobalNorm(1.0))
-    with pytest.raises(ValueError, match=r"adds up over fleet's groups, and weight lies on ranks"):
+    with pytest.raises(ValueError, match=f"fleet's groups, and {theirs.weight.name} lies on ranks"):
         fleet.distributed_optimizer(optimizer).step()
     nn.save_checkpoint(folder, narrow)
     nn.load_checkpoint(folder, theirs)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import numpy as np
 import paddle
@@ -73,8 +74,8 @@ def assert_twins(dense, model):
         assert_close(x, numbers(dense.state_dict()[name]), 1e-4, name)
 
 
-class Normalised(optim.Momentum):
-    """An optimizer that we cannot know, whose update takes a singular value."""
+class Momentum(optim.Momentum):
+    """Someone's own optimizer under a known name, whose update takes a singular value."""
 
     def _append_optimize_op(self, block, pair):
         p, gradient = pair
@@ -95,7 +96,7 @@ OPTIMIZERS = {
     "Lamb": lambda p: optim.Lamb(0.1, parameters=p, epsilon=0.01, grad_clip=GLOBAL),
     "Lamb in groups": lambda p: optim.Lamb(0.1, parameters=in_groups(p), epsilon=0.01),
     "Lars": lambda p: paddle.incubate.optimizer.LarsMomentumOptimizer(1.0, 0.9, 0.05, 0.01, p),
-    "unknown": lambda p: Normalised(parameters=p),
+    "unknown": lambda p: Momentum(parameters=p),
     "LookAhead": lambda p: paddle.incubate.LookAhead(optim.SGD(1.0, p, grad_clip=GLOBAL), k=2),
 }
 GLOBAL = ClipGradByGlobalNorm(0.1)
@@ -112,6 +113,15 @@ GLOBAL = ClipGradByGlobalNorm(0.1)
 def test_a_bare_optimizer_trains_to_the_dense_weights(kind, way):
     for model in (models := twins(way)):
         train(model, OPTIMIZERS[kind](model.parameters()))
+    assert_twins(*models)
+
+
+def test_apply_gradients_takes_whole_parameters_too():
+    for model in (models := twins("layers")):
+        model(tensor(X)).backward()
+        with paddle.no_grad():
+            pairs = [(p, p.grad) for p in model.parameters()]
+            OPTIMIZERS["Lamb"](model.parameters()).apply_gradients(pairs)
     assert_twins(*models)
 
 
@@ -278,7 +288,9 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_replicas_that_drift_are_named_on_every_rank(fault, way):
     model, (change, name) = twins(way)[1], FAULTS[fault]
-    with pytest.raises(ValueError, match=f"a copy of {name}, and the copies drift apart"):
+    if way == "layers":  # they do not know their model, so the name is Paddle's
+        name = "|".join(p.name for key, p in model.named_parameters() if re.fullmatch(name, key))
+    with pytest.raises(ValueError, match=f"a copy of ({name}), and the copies drift apart"):
         train(model, optim.AdamW(1e-6, parameters=model.parameters()), 2, change)
 
 

@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock
 
 from paddle_tp.cli import demo, main
-from paddle_tp.cli.demo import Corpus, read_text
+from paddle_tp.cli.corpus import Corpus, read_text
 from support.jobs import run_job
 
 STEPS, MORE = 3, 2

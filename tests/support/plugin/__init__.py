@@ -2,7 +2,7 @@
 
 It gives two devices, `mock:0` and `mock:1`, with their own memory, generators and collectives. The
 host cannot dereference their pointers, and unused memory is NaN. A test runs there on the layouts
-whose names start with "device". docs/distributed.md says what that shows and what it cannot.
+whose names start with "device". docs/install.md says what that shows and what it cannot.
 """
 
 import ctypes

@@ -31,8 +31,10 @@ class Arguments {
 
   const Tensor& on_cpu(const Tensor& input) {
     if (input.dtype() != widened_) return view(input);
-    if (!input.Holder()) return empty(Type::FLOAT32, input.dims());  // only its shape is needed
-    return held_.emplace_back(cast(view(input), Type::FLOAT32));
+    if (input.Holder() && input.Holder()->ptr()) return held_.emplace_back(cast(view(input), Type::FLOAT32));
+    Tensor& shape = empty(Type::FLOAT32, input.dims());  // it has no entries, or they are not needed
+    if (!shape.numel()) cpu_.Alloc(&shape, Type::FLOAT32);
+    return shape;
   }
 
   Optional on_cpu(const Optional& input) {
@@ -51,6 +53,11 @@ class Arguments {
     bool is_view = result.Holder() != output->Holder();
     outputs_.push_back({output, &result, is_view ? result.Holder().get() : nullptr});
     return &result;
+  }
+
+  std::vector<Tensor*> on_cpu(std::vector<Tensor*> outputs) {
+    for (Tensor*& output : outputs) output = on_cpu(output);
+    return outputs;
   }
 
   // Copies to the device each result that the kernel did not write there in place.
@@ -181,6 +188,7 @@ void add_kernels() {
   // Here the fallback differs from a GPU.
   ADD_KERNEL("layer_norm_grad", In, Maybe, Maybe, In, In, In, float, int, Out, Out, Out);
   ADD_KERNEL("embedding_grad", In, In, In, int64_t, Out);  // it leaves its result on the host
+  ADD_KERNEL("split", In, Shape, Number, std::vector<Out>);  // so does this, in fleet's broadcast
   ADD_KERNEL("exp", In, Out);  // its exp(-inf) is a denormal, which `run` flushes to 0
   ADD_KERNEL("assign_raw", Maybe, Out);  // in a static graph it mixes up the two places
 }
