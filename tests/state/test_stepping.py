@@ -45,8 +45,9 @@ class MLP(paddle.nn.Layer):
 
 
 def split(model, way="parallelize"):
-    if way == "parallelize":
-        return tp.parallelize(model, example=(tensor(X),))
+    if way != "layers":  # the plan leaves `first` replicated
+        plan = None if way == "no plan" else {"mlp": tp.plan.MLP()}
+        return tp.parallelize(model, plan, example=(tensor(X),))
     for name in ("gate_proj", "up_proj"):
         dense = getattr(model.mlp, name)
         setattr(model.mlp, name, nn.ColumnParallelLinear.from_dense(dense, gather_output=False))
@@ -102,7 +103,7 @@ OPTIMIZERS = {
 GLOBAL = ClipGradByGlobalNorm(0.1)
 
 
-@pytest.mark.parametrize("way", ["parallelize", "layers"])
+@pytest.mark.parametrize("way", ["no plan", "layers"])
 @pytest.mark.parametrize(
     "kind",
     [
