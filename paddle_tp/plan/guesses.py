@@ -200,9 +200,8 @@ class Guesser:
                 stored = [counts.packed_features(each, packing, each.first) for each in shares]
                 return [stored, [counts.packed_features(each, packing) for each in shares]]
             is_key = column.outputs % heads or column.outputs < row.inputs
-            is_key = (is_key and column.outputs != heads) or (
-                len(columns) == 2 and column is columns[1]
-            )
+            is_key = is_key or (len(columns) == 2 and column is columns[1])
+            is_key = is_key and not self._is_gate(column, heads)
             parts = 2 if packing == "parts" and column.outputs in doubles else 1
             parts = 1 if not is_key and column.outputs == row.inputs else parts
             width = column.outputs // parts
@@ -234,6 +233,10 @@ class Guesser:
             unsure = {size, size // 2, columns[0].inputs}
             yield from self._variants(split, entries, unsure, resized, widths, style.widths)
 
+    def _is_gate(self, column: Linear, heads: int) -> bool:
+        """It makes one number for each head."""
+        return column.outputs == heads and not self._is_named(column, _QKV)
+
     def _packings(self, columns: int) -> Sequence[str]:
         return PACKINGS[::-1] if self.knows_its_packing() or columns > 1 else PACKINGS
 
@@ -241,7 +244,7 @@ class Guesser:
         return type(self.layers[self.name]).forward.__module__ in _PACKED_BY_GROUP
 
     def _key_values(self, columns: Sequence[Linear], heads: int, size: int) -> int:
-        widths = [x.outputs for x in columns if x.outputs != heads] or [0]
+        widths = [x.outputs for x in columns if not self._is_gate(x, heads)] or [0]
         named = [n for key, n in self._head_counts().items() if _KEY_VALUE.search(key)]
         if len(widths) == 1:
             likely = [(widths[0] - heads * size) / (2 * size)]

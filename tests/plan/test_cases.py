@@ -384,7 +384,8 @@ def test_to_dense_leaves_no_wrapper(sequence, tmp_path):
 
     model, stock = build(), build()
     parallelized(model, sequence_parallel=sequence)
-    model(batch(), batch()).backward()
+    for each in (model, stock):
+        each(batch(), batch()).backward()
     dense = tp.nn.to_dense(model)
     assert attributes(dense) == attributes(stock)
     assert dense.lm_head.weight is dense.embed_tokens.weight

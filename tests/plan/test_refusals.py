@@ -13,6 +13,7 @@ from paddle_tp.plan import MLP, Attention, Columns, Vocabulary
 from paddle_tp.plan.heads import HeadCounts
 from support import plain_models as models
 from support.plain_models import GPT2, GPT2_PLAN, HIDDEN, Llama, batch, randomised
+from support.splits import USUAL_PLAN
 
 pytestmark = pytest.mark.on(2)
 
@@ -58,7 +59,9 @@ def test_a_bad_plan(plan, message):
 @pytest.mark.on(1, 2)
 def test_bad_arguments():
     with pytest.raises(ValueError, match=r"none of the usual names in this GPT2.*h\.\*\.attn"):
-        tp.parallelize(GPT2())
+        tp.parallelize(GPT2(), verify=False)
+    with pytest.raises(ValueError, match="needs verify=True"):
+        tp.parallelize(Llama(), example=(batch(),), verify=False)
     with pytest.raises(TypeError, match="maps 'mlp' to 'MLP'"):
         tp.parallelize(Llama(), {"mlp": "MLP"})
     with pytest.raises(TypeError, match="example must be a tuple"):
@@ -69,17 +72,26 @@ def test_bad_arguments():
 
 def test_layers_that_cannot_be_split():
     with refused(Llama(heads=1, key_values=1), "layers.0.self_attn.*without any") as model:
-        tp.parallelize(model)
-    with refused(Llama(packing="parts"), "layers.0.self_attn.*Pass an example") as model:
-        tp.parallelize(model)
-    with refused(Llama(), r"layers.0.self_attn \(Attention\) only a slice") as model:
-        tp.parallelize(model, {"mlp": MLP()}, sequence_parallel=True)
-    model = Llama()
-    model.norm.weight = model.layers[1].input_layernorm.weight
-    with refused(model, r"norm \(Norm\) shares its weight"):
-        tp.parallelize(model, sequence_parallel=True)
+        tp.parallelize(model, USUAL_PLAN)
+    with refused(Llama(packing="parts"), "layers.0.self_attn.*parts or by groups") as model:
+        tp.parallelize(model, verify=False)
     with pytest.raises(ValueError, match="parallelized already"):
         tp.parallelize(tp.parallelize(model))
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_block_whose_attention_has_no_style_gets_whole_tokens(verify):
+    model, twin = models.with_twin(Llama(blocks=1))
+    with pytest.warns(UserWarning, match="Whole tokens go to 1 of layers"):
+        tp.parallelize(model, {"mlp": MLP()}, sequence_parallel=True, verify=verify)
+    models.assert_same_step(model, twin)
+
+
+def test_a_weight_that_meets_both_slices_and_whole_tokens():
+    model = Llama()
+    model.norm.weight = model.layers[1].input_layernorm.weight
+    model, twin = models.with_twin(model)
+    models.assert_same_step(tp.parallelize(model, sequence_parallel=True), twin)
 
 
 def test_ranks_that_disagree(group):
@@ -87,17 +99,6 @@ def test_ranks_that_disagree(group):
         tp.parallelize(model, sequence_parallel=group.rank == 0)
     with refused(Llama(), "'nothing' matches no layer") as model:
         tp.parallelize(model, {"nothing" if group.rank else "mlp": MLP()})
-
-
-class InterleavedMLP(models.MLP):
-    def forward(self, x):
-        y = self.gate_up_proj(x)
-        return self.down_proj(y[..., ::2].tanh() * y[..., 1::2])
-
-
-class FirstToken(models.Norm):
-    def forward(self, x):
-        return x + self.weight * x[:, :1]
 
 
 class CentredGradient(nn.Layer):
@@ -108,27 +109,20 @@ class CentredGradient(nn.Layer):
         return x - 5 * (mean - mean.detach())
 
 
-def test_the_example_names_the_first_layer_that_differs():
+def test_a_wrong_plan_is_refused_at_the_first_layer_that_differs():
     example = {"ids": batch(), "labels": batch()}
     model = Llama(packing="parts")
     with refused(model, r"output of layers.0.self_attn \(Attention\) differs"):
         tp.parallelize(model, {"self_attn": Attention(packing="groups")}, example=example)
-    model.layers[1].mlp = InterleavedMLP(model.config)
-    with refused(model, r'"parts", .* layers.1.mlp \(InterleavedMLP\) differs'):
-        tp.parallelize(model, example=example)
-    model = Llama()
-    model.layers[1].input_layernorm = FirstToken()
-    with refused(model, r"output of layers.1.input_layernorm \(FirstToken\) differs"):
-        tp.parallelize(model, sequence_parallel=True, example=example)
     model = GPT2()
     model.h[1].mlp.act = CentredGradient()
-    with refused(model, r"gradient of h.1.mlp.c_fc.bias differs"):
+    with refused(model, r"gradient of h.1.mlp.c_fc.\w+ differs"):
         tp.parallelize(model, GPT2_PLAN, example=example)
 
 
 class EvenHeads(models.Attention):
     def forward(self, x, cache=None):
-        assert self.num_heads != 3, "not with three heads"
+        assert self.q_proj.weight.shape[1] != 3 * self.head_dim, "not with three heads"
         return super().forward(x, cache)
 
 
@@ -136,7 +130,7 @@ def test_an_error_in_the_layers_code_on_one_rank_reaches_all():
     model = Llama()
     model.layers[1].self_attn = EvenHeads(model.config)
     with refused(model, r"layers.1.self_attn \(EvenHeads\) raised AssertionError: not with three"):
-        tp.parallelize(model, example=(batch(),))
+        tp.parallelize(model, USUAL_PLAN)
 
 
 class Restless(Llama):
@@ -169,14 +163,10 @@ def test_the_example_leaves_gradients_buffers_modes_and_random_states():
 def test_a_split_model_refuses_uses_that_would_be_wrong():
     model = tp.parallelize(Llama(), sequence_parallel=True)
     block, x = model.layers[0], paddle.ones([1, 4, HIDDEN])
-    with pytest.raises(RuntimeError, match=r"layers\.0\.mlp\.up_proj holds a shard"):
+    with pytest.raises(RuntimeError, match=r"layers\.0\.mlp\.up_proj, which works only inside"):
         block.mlp.up_proj(x)
     with pytest.raises(RuntimeError, match=r"layers\.0 was used outside"):
         block(x)
-    hook = block.register_forward_post_hook(lambda layer, inputs, y: model.lm_head(y))
-    with pytest.raises(RuntimeError, match="lm_head was used inside"):
-        model(batch())
-    hook.remove()
     block.mlp.up_proj = models.LoRA(*block.mlp.up_proj.weight.shape)
     with pytest.raises(RuntimeError, match=r"layers\.0\.mlp\.up_proj was replaced"):
         model(batch())

@@ -66,6 +66,15 @@ def test_a_gpt2_with_a_plan_trains_and_generates_as_the_dense_one(sequence, dept
     assert greedy(model, batch(3)) == greedy(twin, batch(3))
 
 
+@pytest.mark.on(2)
+@either_way
+def test_without_verification_it_splits_by_the_usual_names_or_the_plan(sequence):
+    for dense, plan in ((Llama(extras=not sequence), None), (GPT2(), GPT2_PLAN)):
+        model, twin = split(dense, plan, sequence, verify=False)
+        assert tp.plan.report(model).share < 0.8 and not tp.plan.report(model).whole_tokens
+        assert_same_step(model, twin)
+
+
 @pytest.mark.on(2, 4)
 def test_each_rank_holds_its_share_under_the_dense_names(group):
     model, twin = with_twin(Llama())
@@ -135,7 +144,7 @@ def test_recompute_keeps_apart_two_lengths_whose_slices_are_alike(sequence, reen
 
 @pytest.mark.on(2)
 @either_way
-def test_the_collectives_are_megatrons_and_the_host_never_waits(sequence, monkeypatch):
+def test_the_collectives_are_megatrons_and_the_host_never_waits(sequence, group, monkeypatch):
     model, twin = split(Llama(blocks=3), None, sequence)
     seen = []
     model.layers[1].input_layernorm.register_forward_pre_hook(lambda _, x: seen.append(x[0].shape))
@@ -143,10 +152,11 @@ def test_the_collectives_are_megatrons_and_the_host_never_waits(sequence, monkey
     monkeypatch.delattr(embedding, "to_host")
     with traffic.recording() as sent, tp.unchecked():
         model(batch()).sum().backward()
-    assert seen == [[2, 4 if sequence else 7, HIDDEN]]
+    assert seen == [[2, 4 - group.rank if sequence else 7, HIDDEN]]
     kinds = [entry.collective for entry in sent if len(entry.shape) == 3 and HIDDEN in entry.shape]
     counts = [kinds.count(kind) for kind in ("all_reduce", "all_gather", "reduce_scatter")]
-    assert counts == ([2, 12 + 2, 12] if sequence else [12 + 2, 0, 0])
+    # Backward gathers each layer's input again, which saves keeping it.
+    assert counts == ([2, 18 + 2, 12] if sequence else [12 + 2, 0, 0])
     twin(batch()).sum().backward()
     assert_same_gradients(model, twin)
 
@@ -252,10 +262,8 @@ class GainForEachBlock(Llama):
 @pytest.mark.on(2)
 @pytest.mark.parametrize("again", [None, True], ids=["once", "recompute"])
 def test_a_parameter_that_is_handed_to_each_block_is_summed_once(again):
-    assert_same_step(*split(GainForEachBlock(lambda x: x, recompute=again), None, True))
-    model, _ = split(GainForEachBlock(lambda x: 2 * x, recompute=again), None, True)
-    with pytest.raises(RuntimeError, match=r"layers\.1 got a tensor .* between the blocks"):
-        model(batch(), batch())
+    for derive in (lambda x: x, lambda x: 2 * x):
+        assert_same_step(*split(GainForEachBlock(derive, recompute=again), None, True))
 
 
 class HalfBlock(models.Block):
