@@ -155,7 +155,7 @@ def paddle_training(shape: Shape) -> Training:
     paddle.seed(0)
     model, batch = llama(shape, parts), tuple(map(paddle.to_tensor, shape.ids_and_labels()))
     if RANKS > 1:
-        tp.parallelize(model, sequence_parallel=True, **_unverified(tp.parallelize))
+        tp.parallelize(model, sequence_parallel=True)
     optimizer = paddle.optimizer.AdamW(1e-5, parameters=model.parameters())
 
     def step() -> None:
@@ -164,13 +164,6 @@ def paddle_training(shape: Shape) -> Training:
         optimizer.clear_grad(False)
 
     return lambda: model(*batch), step, [b.register_forward_pre_hook for b in model.layers]
-
-
-def _unverified(parallelize: Callable[..., Any]) -> dict[str, bool]:
-    """The test of the split is made once, and is no part of a step."""
-    import inspect
-
-    return {"verify": False} if "verify" in inspect.signature(parallelize).parameters else {}
 
 
 def torch_training(shape: Shape, folder: str) -> Training:
