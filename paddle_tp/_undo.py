@@ -49,11 +49,10 @@ class UndoLog:
         _write(owner, name, value)
         self.on_undo(_restore, owner, name, value, before)
 
-    def set_all(self, owner: Any, values: dict[str, Any]) -> None:
-        """Replace many attributes that a module or instance has, at little cost each."""
-        names = vars(owner)
-        self.on_undo(_restore_all, owner, values, {name: names[name] for name in values})
-        names.update(values)
+    def exchange(self, module: ModuleType, old: dict[str, Any], new: dict[str, Any]) -> None:
+        """Set each of many names that still has its `old` value, at little cost each."""
+        self.on_undo(_exchange, module, new, old)
+        _exchange(module, old, new)
 
     def rebind(self, old: Any, new: Any) -> int:
         """Put `new` wherever a module holds `old`, under any name. Returns how many places.
@@ -129,9 +128,11 @@ def _restore(owner: Any, name: str, value: Any, before: Any) -> None:
         _write(owner, name, before)
 
 
-def _restore_all(owner: Any, values: dict[str, Any], before: dict[str, Any]) -> None:
-    names = vars(owner)
-    names.update({name: old for name, old in before.items() if names.get(name) is values[name]})
+def _exchange(module: ModuleType, old: dict[str, Any], new: dict[str, Any]) -> None:
+    names = vars(module)
+    if not old.items() <= names.items():  # which spares the usual case a loop in Python
+        new = {name: value for name, value in new.items() if names.get(name) is old[name]}
+    names.update(new)
 
 
 def _rebind(old: Any, new: Any) -> int:

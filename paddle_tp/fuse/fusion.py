@@ -113,7 +113,8 @@ class Fusion:
                 report.warn("no head's result reached Paddle's cross entropy to be fused")
             return result
         rewind()
-        result = lazy.with_real_logits("its loss", function, args, kwargs)  # its own error recurs
+        with swapped(self, is_off=True):  # an error of the model's own recurs here
+            result = lazy.with_real_logits("its loss", function, args, kwargs)
         self.is_off, report.warning = True, None
         report.warn(f"the patch is off, since a step failed with it ({problem})")
         return result

@@ -132,8 +132,7 @@ def _intercepting(stock: Function, handler: Function) -> Function:
 def _watch_everything(log: UndoLog) -> None:
     table.ALL_KERNELS.sites()
     for module, stocks, ours in _kernels_by_module(len(sys.modules)):
-        names = vars(module)
-        log.set_all(module, {k: new for k, new in ours.items() if names.get(k) is stocks[k]})
+        log.exchange(module, stocks, ours)
     for owner, name in sites.tensor_methods():
         log.set(owner, name, _taking_lazy_logits(name, vars(owner)[name]))
     data = inspect.getattr_static(Tensor, "data")

@@ -71,6 +71,7 @@ def patch(
     On their way they may be reshaped, sliced, transposed, cast, given a bias or a LoRA term,
     scaled or soft-capped. For anything else, and if anything keeps them, the real logits are made,
     with one warning. Parameters, state-dict keys and calls without a loss stay as they were.
+    The libraries' stock criteria become true masked means.
 
     With no model, replace PaddleNLP's and PaddleFormers' own `parallel_matmul`, `parallel_linear`
     and fused loss wherever they were imported, and fuse DPO and KTO for every model whose config

@@ -36,11 +36,9 @@ def classes_with_labels(library):
 
 
 def documented(library, heading):
-    """The class names that docs/models.md lists under this library's heading and subheading."""
+    """The class names that docs/models.md lists for this library, under subheadings that start so."""
     section = DOCS.read_text("utf-8").split(f"\n## {library}\n")[1].split("\n## ")[0]
-    if f"\n### {heading}\n" not in section:
-        return set()
-    text = section.split(f"\n### {heading}\n")[1].split("\n### ")[0]
+    text = "".join(part for part in section.split("\n### ") if part.startswith(heading))
     return set(re.findall(r"`([A-Z]\w+)`", text))
 
 

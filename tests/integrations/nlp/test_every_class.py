@@ -1,5 +1,7 @@
 """A tiny model of each PaddleNLP class that has a language-model loss."""
 
+from functools import partial
+
 import pytest
 
 from support import every_class
@@ -25,3 +27,9 @@ def test_each_class_is_fused_or_says_why_not(name):
 
 def test_the_docs_list_these_classes_and_nine_in_ten_are_fused():
     every_class.assert_docs_list_nothing_else("PaddleNLP", CLASSES)
+
+
+def test_the_classes_with_a_shim_need_it(monkeypatch):
+    monkeypatch.undo()
+    names = every_class.documented("PaddleNLP", "Fused, with a shim")
+    assert {every_class.outcome(partial(build, name))[0] for name in names} == {"Cannot train"}
