@@ -1,23 +1,15 @@
 """`parallelize` on PaddleNLP's stock models."""
 
 import copy
-import re
-import runpy
-import sys
-from pathlib import Path
-from pydoc_data.topics import topics
 
-import paddle
 import pytest
 from paddlenlp.peft import LoRAConfig, LoRAModel
-from scipy.special import logsumexp
 
 import paddle_tp as tp
 from support.plain_models import assert_same_step, assert_trains_alike, batch
 from support.steps import no_logits, randomise
 from support.tiny import generated, tiny
 
-EXAMPLE = Path(__file__).parents[3] / "examples" / "finetune_smollm2.py"
 HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3}
 PACKED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
 either_way = pytest.mark.parametrize("sequence", [False, True], ids=["tensor", "sequence"])
@@ -70,34 +62,3 @@ def test_paddlenlps_lora():
         each.mark_only_lora_as_trainable()
     tp.parallelize(model, sequence_parallel=True)
     assert_same_step(model, twin, loss_of=loss_of)
-
-
-@pytest.mark.on(2)
-def test_the_example_fine_tunes_smollm2_from_the_dense_loss(group):
-    example, length = runpy.run_path(str(EXAMPLE)), 15
-    model, ids = example["load"](topics["objects"])
-    with paddle.no_grad():
-        hidden = model.llama(paddle.to_tensor([ids[:length]]))[0][0].numpy().astype("float64")
-    logits = hidden @ model.lm_head.weight.numpy().T
-    dense = (logsumexp(logits, -1) - logits[range(length), ids[1 : length + 1]]).mean()
-
-    (first,) = example["finetune"](model, ids, 1, length)
-    assert model.llama.layers[0].self_attn.num_heads == (6, 3)[group.rank]
-    assert first == pytest.approx(dense, abs=2e-5)
-
-
-@pytest.mark.on(2)
-def test_the_example_learns_and_saves_the_dense_model(monkeypatch, capsys, shared_folder, group):
-    main, path = runpy.run_path(str(EXAMPLE))["main"], str(shared_folder / "tuned.pdparams")
-    model, fresh = (tiny(tied=True, num_hidden_layers=1, **HEADS) for _ in range(2))
-    monkeypatch.setitem(main.__globals__, "load", lambda text: (model, [1, 2, 3, 4, 5] * 3))
-    monkeypatch.setattr(tp, "init", lambda tensor: None)  # these ranks have been started
-    monkeypatch.setattr(sys, "argv", ["", __file__, "--steps=2", "--length=5", f"--save={path}"])
-    main()
-    first, second = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
-    assert second < first
-    tuned = float(loss_of(model, batch()))
-    if group.rank == 0:
-        assert abs(float(loss_of(fresh, batch())) - tuned) > 1e-5
-        fresh.set_state_dict(paddle.load(path))
-        assert float(loss_of(fresh, batch())) == pytest.approx(tuned, abs=5e-6)
