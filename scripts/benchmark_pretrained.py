@@ -115,7 +115,7 @@ def main() -> None:
         written = run("write_model", 1, depths=sorted({1, *arguments.blocks}))
         sizes = {event["blocks"]: event["bytes"] for event in written}
         for blocks in arguments.blocks:
-            for contender in (OURS, THEIRS, EAGER):
+            for contender in (OURS, THEIRS, EAGER)[: 3 if blocks == arguments.blocks[0] else 2]:
                 ranks = run("measure", 2, blocks=blocks, contender=contender)
                 cells = [
                     "" if ranks[0][key] is None else f"{max(x[key] for x in ranks) / MIB:.0f}"

@@ -121,7 +121,8 @@ def _initialized(model: Layer, unmade: Mapping[int, Tensor], by_library: bool) -
                 made.append(x)
         for child in layer.children():
             if isinstance(layer, LayerList) and not in_block:
-                yield from visit(child, owner, block := [], True)
+                block: list[Tensor] = []
+                yield from visit(child, owner, block, True)
                 yield from block
             else:
                 yield from visit(child, owner, made, in_block)

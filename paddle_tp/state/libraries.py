@@ -39,12 +39,15 @@ from paddle_tp.state.entries import host_copy, local_entries
 Stock: TypeAlias = Callable[..., Any]
 _FLEX = "flex_checkpoint"
 _DISTRIBUTED_FILE = re.compile(r"/\d+_\d+\.(distcp|safetensors)$")
-# The Trainers' arguments under which shards would be joined or split as the library's own are.
+# The Trainers' arguments under which shards would be joined or split as the library's own are,
+# or the ranks would not all save at once.
 _REFUSED = (
     "save_sharded_model",
     "load_sharded_model",
     "load_from_hf",
     "enable_zero_cost_checkpoint",
+    "save_on_each_node",
+    "ordered_save_group_size",
 )
 
 
@@ -265,7 +268,7 @@ def _save_plain(stock: Stock, call: inspect.BoundArguments) -> None:
 
 def _check_trainer(trainer: Any) -> None:
     given = vars(trainer.args)
-    refused = [f"{name}=True" for name in _REFUSED if given.get(name)]
+    refused = [f"{name}={given[name]!r}" for name in _REFUSED if given.get(name)]
     for name in ("save_checkpoint_format", "load_checkpoint_format"):
         if given.get(name, _FLEX) != _FLEX:
             refused.append(f"{name}={given[name]!r}")

@@ -41,10 +41,13 @@ def test_the_trainer_resumes_exactly_and_then_saves_the_dense_model(unified, lor
         assert_same_weights(loaded, trainer.model)
 
 
-def test_a_format_that_would_lose_shards_is_refused_before_training(folder):
-    trainer = trainer_of(library, tp.parallelize(dense()), folder, save_sharded_model=True, **SPLIT)
-    with pytest.raises(ValueError, match="With save_sharded_model=True"):
-        trainer.train()
+def test_an_option_that_would_lose_shards_is_refused_before_training(folder):
+    model = tp.parallelize(dense())
+    options = {"save_sharded_model": True, "save_on_each_node": True, "ordered_save_group_size": 1}
+    for name, value in options.items():
+        trainer = trainer_of(library, model, folder, **SPLIT, **{name: value})
+        with pytest.raises(ValueError, match=f"With {name}={value}"):
+            trainer.train()
 
 
 def test_save_pretrained_gives_the_dense_model_or_raises(folder, group, monkeypatch):
