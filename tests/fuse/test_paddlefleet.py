@@ -20,7 +20,7 @@ def build(**settings):
 
 
 def step(model):
-    inputs = batch()
+    inputs = batch(4)
     return gradients(model, model._loss_fn[0](model.forward(inputs), inputs["labels"]))
 
 
@@ -31,6 +31,14 @@ def test_a_sharded_head_is_fused(sequence, shards, chunk):
     model = build(sequence_parallel=sequence, parallel_output=shards, num_nextn_predict_layers=1)
     expected = step(model)
     model.config.fused_linear_ce_loss_chunk = chunk  # whose own kernel takes no shard
+    with wholly_fused(model):
+        assert_same(step(model), expected)
+
+
+@pytest.mark.on(2)
+def test_the_experimental_head_gathers_its_input_and_keeps_its_shard():
+    model = build(gpt_model_use_experimental_version=True, sequence_parallel=True)
+    expected = step(model)
     with wholly_fused(model):
         assert_same(step(model), expected)
 

@@ -21,6 +21,12 @@ def test_output_status_and_signals_are_the_commands_own():
     assert run("sh", "-c", "kill -TERM $$").returncode == -signal.SIGTERM
 
 
+def test_a_killed_python_leaves_no_files(tmp_path):
+    code = "import os; os.kill(os.getpid(), 15)"
+    done = run(sys.executable, "-c", code, env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert done.returncode == -signal.SIGTERM and not list(tmp_path.iterdir())
+
+
 def test_a_missing_command_is_named():
     done = run("no-such-command")
     assert done.returncode == 1 and "Cannot run no-such-command: No such file" in done.stderr

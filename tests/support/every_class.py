@@ -36,7 +36,7 @@ def classes_with_labels(library):
 
 
 def documented(library, heading):
-    """The class names that docs/models.md lists for this library, under subheadings that start so."""
+    """The class names that docs/models.md lists under subheadings that start with `heading`."""
     section = DOCS.read_text("utf-8").split(f"\n## {library}\n")[1].split("\n## ")[0]
     text = "".join(part for part in section.split("\n### ") if part.startswith(heading))
     return set(re.findall(r"`([A-Z]\w+)`", text))

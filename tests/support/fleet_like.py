@@ -78,7 +78,10 @@ class GPTLMHead(ColumnParallelLinear):
         order = [1, 0, 2] if self.config.sequence_parallel else [0, 1, 2]
         if self.config.fused_linear_ce_loss_chunk:
             return hidden.transpose(order).contiguous(), self.weight, self.bias
-        return super().forward(hidden, self.weight.T)[0].transpose(order).contiguous()
+        logits = super().forward(hidden, self.weight.T)[0]
+        if self.config.gpt_model_use_experimental_version:
+            return logits
+        return logits.transpose(order).contiguous()
 
 
 class LigerFusedLinearCrossEntropyFunction(paddle.autograd.PyLayer):
@@ -130,17 +133,18 @@ class LanguageLoss(Node):
 
 
 class GPTEmbedding(Node):
-    """Its hidden states are time-major under sequence parallelism."""
+    """Under sequence parallelism, it slices the axis that the head will gather."""
 
     def __init__(self, config, group):
         super().__init__()
         self.embedding = paddle.nn.Embedding(VOCAB, HIDDEN)
         self.group = group if config.sequence_parallel else None
+        self.order = [0, 1, 2] if config.gpt_model_use_experimental_version else [1, 0, 2]
 
     def forward(self, dict_args):
         hidden = self.embedding(dict_args["input_ids"])
         if self.group is not None:
-            hidden = tp.comm.split(hidden.transpose([1, 0, 2]), self.group)
+            hidden = tp.comm.split(hidden.transpose(self.order), self.group)
         return {"hidden_states": hidden}
 
 

@@ -6,6 +6,7 @@ temporary folder. The outermost Python, which is often a launcher, prints one of
 """
 
 import atexit
+import contextlib
 import functools
 import importlib
 import json
@@ -24,9 +25,9 @@ OPTIONS, COMMAND, _SUMMARIES = "PADDLE_TP_RUN", "PADDLE_TP_RUN_PID", "PADDLE_TP_
 
 def start() -> None:
     options, process = json.loads(os.environ[OPTIONS]), os.getpid()
-    if _SUMMARIES not in os.environ:
-        os.environ[_SUMMARIES] = tempfile.mkdtemp(prefix=f"paddle-tp-{process}-")
-    folder = Path(os.environ[_SUMMARIES])
+    # The folder is made only as a process ends, so a job that is killed leaves none behind.
+    name = f"paddle-tp-{process}-{os.urandom(8).hex()}"
+    folder = Path(os.environ.setdefault(_SUMMARIES, str(Path(tempfile.gettempdir(), name))))
     if folder.name.startswith(f"paddle-tp-{process}-"):  # which still holds after an exec
         atexit.register(_print_summary, folder, process)
 
@@ -56,15 +57,18 @@ def _rank() -> int:
 
 
 def _leave_summary(folder: Path, summary: Any) -> None:
-    if folder.is_dir() and (found := summary()) is not None:
-        (folder / str(os.getpid())).write_text(json.dumps([_rank(), *found]))
+    if (found := summary()) is not None:
+        with contextlib.suppress(OSError):
+            os.kill(int(folder.name.split("-")[2]), 0)  # only asks whether its reader still runs
+            folder.mkdir(0o700, exist_ok=True)
+            (folder / str(os.getpid())).write_text(json.dumps([_rank(), *found]))
 
 
 def _print_summary(folder: Path, process: int) -> None:
     """That of the first rank that saw a loss, which in a pipeline is on the last stage."""
     if os.getpid() != process:  # a fork
         return
-    found = [json.loads(text) for path in folder.iterdir() if (text := path.read_text())]
+    found = [json.loads(text) for path in folder.glob("*") if (text := path.read_text())]
     shutil.rmtree(folder, ignore_errors=True)
     is_the_job = "paddle" in sys.modules or os.environ.get(COMMAND) == str(process)
     if not found and is_the_job:
