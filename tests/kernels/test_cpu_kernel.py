@@ -26,10 +26,10 @@ from paddle_tp.kernels.interface import (
     Sampling,
     Transform,
 )
-from support import reference, tiles
+from support import properties, reference, tiles
 from support.cases import (
+    NAMES,
     assert_close,
-    check_cross_entropy,
     check_distillation,
     numbers,
     random_case,
@@ -258,10 +258,29 @@ def emulated_pairs(monkeypatch):
 
 
 @pytest.mark.on(1, 2)
-@pytest.mark.parametrize("seed", range(8))
-def test_random_calls_with_bfloat16_products(emulated_pairs, group, seed):
-    case, _, slack = random_case(seed, group, ("bfloat16",))
-    check_cross_entropy(case.but(backend="cpu"), group, slack=slack)
+@pytest.mark.parametrize(
+    "objective",
+    ["cross_entropy", "log_probs", "selected", "distillation", "top_k_distillation", "top_k"],
+)
+def test_random_calls_with_bfloat16_products(emulated_pairs, monkeypatch, group, objective):
+    monkeypatch.setattr(properties, "random_case", lambda *a: random_case(*a[:2], ["bfloat16"]))
+    for seed in range(2):
+        getattr(properties, f"check_random_{objective}")(seed, group, "cpu")
+
+
+@pytest.mark.parametrize("transpose_y", [False, True])
+@pytest.mark.parametrize("step", [-1, 0], ids=["reversed", "repeated"])
+def test_bfloat16_products_read_a_view_with_any_row_stride(emulated_pairs, step, transpose_y):
+    case = random_head(vocab=34, bias=None, dtype="bfloat16", transpose_y=transpose_y)
+    hidden, stored, _ = case.tensors(None)
+    view = stored[::-1] if step else paddle.as_strided(stored, stored.shape, [0, 1])
+    assert view.strides[0] == step * stored.shape[1]
+    rows = numbers(stored)[np.arange(len(stored))[::-1] * -step]
+    case = case.but(weight=rows.T if transpose_y else rows)
+    dense = case.dense()
+    expected = reference.cross_entropy(case.scores(dense), case.labels)
+    loss = tp.linear_cross_entropy(hidden, view.detach(), tensor(case.labels), **case.options)
+    case.compare(loss, expected, [hidden, None, None], dense, None)
 
 
 def test_only_bfloat16_hidden_states_round_their_weight(emulated_pairs):
@@ -370,10 +389,15 @@ def asked(monkeypatch):
     return most
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("transpose_y", [False, True])
 @pytest.mark.parametrize("sparse_grad", [None, 2**-8])
-def test_results_do_not_depend_on_the_thread_count(monkeypatch, asked, sparse_grad, transpose_y):
-    case, results = large_case(transpose_y=transpose_y, sparse_grad=sparse_grad), []
+def test_results_do_not_depend_on_the_thread_count(
+    request, monkeypatch, asked, sparse_grad, transpose_y, dtype
+):
+    if dtype == "bfloat16":
+        request.getfixturevalue("emulated_pairs")
+    case, results = large_case(transpose_y=transpose_y, sparse_grad=sparse_grad, dtype=dtype), []
     for threads in (1, 2, 5):
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
         paddle.seed(3)
@@ -381,8 +405,9 @@ def test_results_do_not_depend_on_the_thread_count(monkeypatch, asked, sparse_gr
     passes = [Pass.SAMPLE, Pass.SPARSE_BACKWARD]
     assert all(asked[which] > 1 for which in (passes if sparse_grad else [Pass.BACKWARD]))
     for result in results[1:]:
-        for actual, expected in zip(result, results[0], strict=True):
-            assert_close(actual, expected, 0 if sparse_grad else 5e-6)
+        for name, actual, expected in zip(("loss", *NAMES), result, results[0], strict=True):
+            rounding = {"float32": 5e-6, "bfloat16": 2**-7}[dtype]
+            assert_close(actual, expected, rounding if name == "hidden" and not sparse_grad else 0)
 
 
 @pytest.mark.parametrize("sparse_grad", [None, 2**-8])

@@ -131,10 +131,11 @@ ALWAYS_INLINE void pair_along(float *restrict to, const char *from, int64_t n, i
     if (n % 2) ((half *)to)[n] = 0;
 }
 
-/* Pairs each number of a row with the one below it, or with 0 if `below` is the same row. */
+/* Pairs each number of a row with the one below it, or with 0 if there is none. */
 ALWAYS_INLINE void pair_across(float *restrict to, const char *row, const char *below, int64_t n,
                                int64_t dtype) {
-    const uint32_t mask = below == row ? 0xffff : 0xffffffff;
+    const uint32_t mask = below ? 0xffffffff : 0xffff;
+    if (!below) below = row;
     if (dtype == BFLOAT16)
         for (int64_t j = 0; j < n; j++)
             ((word *)to)[j] = (((half *)row)[j] | (uint32_t)((half *)below)[j] << 16) & mask;

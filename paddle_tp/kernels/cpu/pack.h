@@ -14,7 +14,7 @@ static TARGET Strided NAME(copy_cell)(Worker *w, Region cell, int64_t dtype, int
         else if (how == PAIR_ALONG)
             pair_along(to, row, cell.columns, dtype);
         else
-            pair_across(to, row, i + 1 < cell.rows ? row + stride : row, cell.columns, dtype);
+            pair_across(to, row, i + 1 < cell.rows ? row + stride : NULL, cell.columns, dtype);
     }
     return (Strided){w->cell, PITCH(SLAB), 1};
 }
@@ -27,7 +27,7 @@ static TARGET Strided NAME(weight_operand)(const Task *t, Worker *w, Region cell
         return transposed(NAME(copy_cell)(w, cell, dtype, t->pairs ? PAIR_ACROSS : WIDEN));
     const int even = (cell.stride | cell.columns | (uintptr_t)cell.data / 2) % 2 == 0;
     if (t->pairs ? dtype == BFLOAT16 && even : dtype == FLOAT32)
-        return (Strided){(const float *)cell.data, words(t, cell.stride), 1};
+        return (Strided){(const float *)cell.data, cell.stride / (1 + t->pairs), 1};
     return NAME(copy_cell)(w, cell, dtype, t->pairs ? PAIR_ALONG : WIDEN);
 }
 
