@@ -7,8 +7,12 @@
 
 #define ROWS 6
 #define PANEL (VECTORS * LANES)
-#define PACE 16 /* steps in which a tile prefetches one RUN of cache lines, of each of three kinds */
+#define PACE 16 /* steps in which a tile prefetches one RUN of lines, of each of three kinds */
+#ifdef __clang__ /* With a count it unrolls before it inlines, and the sums then lie in memory. */
+#define UNROLLED _Pragma("clang loop unroll(full)") for
+#else
 #define UNROLLED _Pragma("GCC unroll 16") for
+#endif
 static const int NAME(panel) = PANEL;
 /* Hides a value's history. GCC would else keep a pointer for each address, and spill registers. */
 #define OPAQUE(x) __asm__ volatile("" : "+r"(x))
@@ -50,6 +54,7 @@ INLINE void NAME(register_tile)(int pairs, int vectors, Worker *w, const Column 
         UNROLLED (int j = 0; j < vectors; j++) sums[r][j] = SPLAT(0);
     const int64_t row = p->a.row * sizeof(float), step = p->a.step * sizeof(float);
     const char *upper = (const char *)p->a.data + i * row, *lower = upper + 3 * row;
+    /* A turn is PACE steps. It takes `shares` tiles to prefetch all of the next B. */
     const uint64_t turns = (uint64_t)p->depth / PACE, shares = PANEL * PACE / (RUN * LINE);
     float *out = p->out + i * p->out_stride;
     const float *next_out = i + ROWS < p->rows ? out + ROWS * p->out_stride : p->next_out;
@@ -72,7 +77,7 @@ INLINE void NAME(register_tile)(int pairs, int vectors, Worker *w, const Column 
                 NAME(step)(pairs, vectors, sums, upper, lower, row, b);
             }
 #pragma GCC unroll 1
-    for (int k = (uint64_t)p->depth % PACE; k > 0; k--, ONWARD) {
+    for (int k = (uint64_t)p->depth % PACE; k > 0; k--, ONWARD) { /* the steps that fill no turn */
         OPAQUE(k);
         NAME(step)(pairs, vectors, sums, upper, lower, row, b);
     }
@@ -85,15 +90,23 @@ INLINE void NAME(register_tile)(int pairs, int vectors, Worker *w, const Column 
     }
 }
 
+INLINE void NAME(tiles)(int pairs, int vectors, Worker *w, const Column *p) {
+    if (pairs)
+        for (int64_t i = 0; i < p->rows; i += ROWS) NAME(register_tile)(1, vectors, w, p, i);
+    else
+        for (int64_t i = 0; i < p->rows; i += ROWS) NAME(register_tile)(0, vectors, w, p, i);
+}
+
 /* Picks the tile's code for a precision and a width. This is a function of its own, so that the
- * loops around it take none of its registers. */
+ * loops around it take none of its registers. The widths are spelled out: given a loop over them,
+ * Clang makes one tile of any width, whose sums then lie in memory. */
 NEVER_INLINE TARGET void NAME(column)(int pairs, int64_t vectors, Worker *w, const Column *p) {
-    UNROLLED (int width = 1; width <= VECTORS; width++) {
-        if (vectors == width && pairs)
-            for (int64_t i = 0; i < p->rows; i += ROWS) NAME(register_tile)(1, width, w, p, i);
-        if (vectors == width && !pairs)
-            for (int64_t i = 0; i < p->rows; i += ROWS) NAME(register_tile)(0, width, w, p, i);
-    }
+    if (vectors == 1) NAME(tiles)(pairs, 1, w, p);
+    if (vectors == 2) NAME(tiles)(pairs, 2, w, p);
+#if VECTORS == 4
+    if (vectors == 3) NAME(tiles)(pairs, 3, w, p);
+    if (vectors == 4) NAME(tiles)(pairs, 4, w, p);
+#endif
 }
 
 /* A tile from row i on that does not fill its rows or its vectors goes through copies. */
