@@ -77,26 +77,25 @@ def ours(
     options = {"transpose_y": False, "backend": "cpu"} | options
     if not options["transpose_y"]:
         problem = replace(problem, weight=problem.weight.T.copy())
-    step = training_step(
-        partial(loss or tp.linear_cross_entropy, **options), problem, dtype, trained
-    )
+    function: Callable[..., Any] = loss or tp.linear_cross_entropy
+    step = training_step(partial(function, **options), problem, dtype, trained)
     # A half-precision weight's gradient is summed in float32, and that sum is what counts.
     widening = problem.weight.nbytes // 2 if dtype != "float32" else 0
     return replace(step, gradient_bytes=step.gradient_bytes + widening)
 
 
-def ours_in_bfloat16(problem: Problem, **options: Any) -> Workload:
+def ours_in_bfloat16(problem: Problem, transpose_y: bool = False) -> Workload:
     import paddle_tp as tp
     from paddle_tp._tools.workloads import upload
 
     def gradients(part: Problem) -> list[np.ndarray]:
         hidden, weight = inputs = [upload(x, "bfloat16") for x in (part.hidden, part.weight)]
         hidden.stop_gradient = weight.stop_gradient = False
-        labels, keywords = upload(part.labels, "int64"), options | {"transpose_y": True}
-        tp.linear_cross_entropy(hidden, weight, labels, **keywords).backward()
+        labels = upload(part.labels, "int64")
+        tp.linear_cross_entropy(hidden, weight, labels, transpose_y=True).backward()
         return [x.grad.astype("float32").numpy() for x in inputs]
 
-    step = ours(problem, dtype="bfloat16", **options)
+    step = ours(problem, dtype="bfloat16", transpose_y=transpose_y)
     return replace(step, figures={"error": gradient_error(problem, gradients)})
 
 

@@ -214,8 +214,9 @@ class Recording(TilePasses):
 
 if __name__ == "__main__":
     sparse.DENSEST, library._PRODUCTS_PER_THREAD, seen = 1, 1, set()
-    for level, shape in itertools.product(range(3), SHAPES):
-        kernel = Recording(library.load_library(sys.argv[1]), level, seen)
+    compiled = library.load_library(sys.argv[1])
+    for level, shape in itertools.product(range(compiled.best_instruction_set() + 1), SHAPES):
+        kernel = Recording(compiled, level, seen)
         check_variants(kernel, *shape)
         check_bfloat16_variants(kernel, *shape)
     print(*sorted(seen))

@@ -3,8 +3,10 @@
  * Those rows lie far apart, since a core reads memory fastest in a few long runs. */
 
 #define STREAMS 4
-#define SEGMENT 8192 /* numbers of a row at a time; the worker's cell holds STREAMS of these */
-#define CHAIN 32     /* additions into a subtotal, since a long chain of them loses digits */
+#define XEON_STREAMS 16 /* a Xeon reads a weight that is [H, W] faster in this many */
+#define BUFFERED 32768  /* numbers of all streams at a time; the worker's cell holds them */
+#define CHAIN 32        /* additions into a subtotal, since a long chain of them loses digits */
+#define FAR 256         /* floats between a load and its prefetch */
 
 /* out[i * gap] += rows[i] . x */
 INLINE void NAME(add_dots)(float *out, const float *rows[STREAMS], int64_t count, int64_t gap,
@@ -14,8 +16,10 @@ INLINE void NAME(add_dots)(float *out, const float *rows[STREAMS], int64_t count
     EACH(from, length, 0, whole, CHAIN * LANES) {
         floats subtotals[STREAMS] = {0};
         for (int64_t k = from; k < from + length; k += LANES)
-            UNROLLED (int i = 0; i < STREAMS; i++)
+            UNROLLED (int i = 0; i < STREAMS; i++) {
+                __builtin_prefetch(rows[i] + k + FAR);
                 subtotals[i] = FMA(AT(rows[i] + k), AT(x + k), subtotals[i]);
+            }
         UNROLLED (int i = 0; i < STREAMS; i++) sums[i] += subtotals[i];
     }
     UNROLLED (int i = 0; i < STREAMS; i++) {
@@ -26,14 +30,14 @@ INLINE void NAME(add_dots)(float *out, const float *rows[STREAMS], int64_t count
 }
 
 /* out += the sum of x[i * gap] * rows[i] */
-INLINE void NAME(add_multiples)(float *restrict out, const float *rows[STREAMS], int64_t count,
+INLINE void NAME(add_multiples)(int streams, float *restrict out, const float **rows, int64_t count,
                                 int64_t gap, const float *x, int64_t n) {
-    floats factors[STREAMS];
-    UNROLLED (int i = 0; i < STREAMS; i++) factors[i] = SPLAT(i < count ? x[i * gap] : 0);
+    floats factors[XEON_STREAMS];
+    UNROLLED (int i = 0; i < streams; i++) factors[i] = SPLAT(i < count ? x[i * gap] : 0);
     int64_t k = 0;
-    for (; count == STREAMS && k + LANES <= n; k += LANES) {
+    for (; count == streams && k + LANES <= n; k += LANES) {
         floats sum = {0};
-        UNROLLED (int i = 0; i < STREAMS; i++) sum = FMA(AT(rows[i] + k), factors[i], sum);
+        UNROLLED (int i = 0; i < streams; i++) sum = FMA(AT(rows[i] + k), factors[i], sum);
         AT(out + k) += sum;
     }
     for (int i = 0; i < count; i++)
@@ -44,33 +48,41 @@ INLINE void NAME(carry)(float *restrict totals, float *restrict subtotals, int64
     for (int64_t j = 0; j < n; j++) totals[j] += subtotals[j], subtotals[j] = 0;
 }
 
-/* Adds to raw logits that start as zeros. */
-static TARGET void NAME(few_logits)(const Task *t, Worker *w, int64_t part) {
+INLINE void NAME(stream_weight)(int streams, const Task *t, Worker *w, int64_t part) {
     const Matrix *m = &t->weight;
     const int64_t vocab[2] = {part_start(t, part, t->width, BLOCK),
                               part_start(t, part + 1, t->width, BLOCK)};
     const int64_t hidden[2] = {0, t->hidden};
     const int64_t *down = m->vocab_last ? hidden : vocab, *along = m->vocab_last ? vocab : hidden;
-    const int64_t gap = pieces(down[1] - down[0], STREAMS), last = down[0] + gap;
-    for (int64_t row = down[0]; row < last; row++) EACH(column, n, along[0], along[1], SEGMENT) {
+    const int64_t gap = pieces(down[1] - down[0], streams), last = down[0] + gap;
+    const int64_t segment = BUFFERED / streams;
+    for (int64_t row = down[0]; row < last; row++) EACH(column, n, along[0], along[1], segment) {
         const int64_t count = pieces(down[1] - row, gap);
-        const float *rows[STREAMS];
-        for (int i = 0; i < STREAMS; i++) {
+        const float *rows[XEON_STREAMS];
+        for (int i = 0; i < streams; i++) {
             const int64_t own = row + smaller(i, count - 1) * gap;
             const char *from = m->data + (own * m->stride + column) * item_size(m);
-            if (m->dtype != FLOAT32) widen(w->cell + i * PITCH(SEGMENT), from, n, m->dtype);
-            rows[i] = m->dtype == FLOAT32 ? (const float *)from : w->cell + i * PITCH(SEGMENT);
+            if (m->dtype != FLOAT32) widen(w->cell + i * PITCH(segment), from, n, m->dtype);
+            rows[i] = m->dtype == FLOAT32 ? (const float *)from : w->cell + i * PITCH(segment);
         }
         for (int64_t c = 0; c < t->tokens; c++) {
             float *out = t->logits.raw + c * t->logits.stride;
             const float *x = t->x + c * t->x_pitch;
             if (m->vocab_last) {
                 float *subtotals = t->subtotals + c * t->width + column;
-                NAME(add_multiples)(subtotals, rows, count, gap, x + row, n);
+                NAME(add_multiples)(streams, subtotals, rows, count, gap, x + row, n);
                 if ((last - 1 - row) % CHAIN == 0) NAME(carry)(out + column, subtotals, n);
             } else {
                 NAME(add_dots)(out + row, rows, count, gap, x + column, n);
             }
         }
     }
+}
+
+/* Adds to raw logits that start as zeros. */
+static TARGET void NAME(few_logits)(const Task *t, Worker *w, int64_t part) {
+#if LANES == 16
+    if (t->weight.vocab_last && IS_INTEL) return NAME(stream_weight)(XEON_STREAMS, t, w, part);
+#endif
+    NAME(stream_weight)(STREAMS, t, w, part);
 }

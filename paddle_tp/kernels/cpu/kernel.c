@@ -4,7 +4,9 @@
  *     passes.h    the loops over the blocks of a chunk: start there
  *     multiply.h  the register tile, and the one matrix product around it
  *     pack.h      how the weight and the logits' gradient become its operands
- *     rows.h      the softmax's arithmetic between the products */
+ *     rows.h      the softmax's arithmetic between the products
+ *
+ * task.h defines the words that they use. */
 
 #include <math.h>
 #include <pthread.h>
@@ -17,6 +19,10 @@
 #include "task.h"
 
 #include "memory.h"
+
+#include "convert.h"
+#include "prefetch.h"
+
 #include "pool.h"
 
 /* An instruction set is its NAME, its TARGET attribute, the LANES of its vectors, its FMA, and
@@ -55,11 +61,13 @@
 #define VECTORS 4
 #ifdef EMULATE_AVX512 /* lets the tests run the 16-lane code on any x86-64 */
 #define HAS_AVX512 1
+#define IS_INTEL 1
 #define NATIVE 0
 #define TARGET
 #define FMA(a, b, c) ((a) * (b) + (c))
 #else
 #define HAS_AVX512 (HAS("avx512dq") && HAS("avx512bw") && HAS("avx512vl"))
+#define IS_INTEL __builtin_cpu_is("intel")
 #define NATIVE 1
 #define TARGET __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl")))
 #define FMA(a, b, c) ((floats)_mm512_fmadd_ps((__m512)(a), (__m512)(b), (__m512)(c)))

@@ -6,7 +6,8 @@
  * A product's operands are 32-bit *words*. A word is a float32, or in a task with `pairs`, two
  * bfloat16 that follow each other along the product's sum. Both are typed as float. */
 
-/* The three axes are cut into pieces of at most these sizes. */
+/* The three axes are cut into pieces of at most these sizes. A *cell* of the weight is a block by
+ * a slab, and a *panel* is as many columns of a product's B as the register tile is wide. */
 #define BLOCK 192 /* vocabulary entries */
 #define SLAB 192  /* hidden units, or words of them for the logits */
 #define GROUP 512 /* tokens */

@@ -26,7 +26,7 @@ INLINE floats NAME(larger)(floats a, floats b) {
 #endif
 }
 
-/* As in memory.h, but in the lower half. */
+/* As in convert.h, but in the lower half. */
 INLINE bits NAME(to_bfloat16)(floats x) {
     const floats rounded = (floats)((bits)x + 0x7fff + ((bits)x >> 16 & 1));
     return (bits)SELECT(x == x, rounded, SPLAT(NAN)) >> 16;
