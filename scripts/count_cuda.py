@@ -18,6 +18,8 @@ import paddle
 from paddle import Tensor, profiler
 
 import paddle_tp as tp
+from paddle_tp._paddle import tensors
+from paddle_tp.head import prepare
 from paddle_tp.kernels.cuda import availability, launch, matrix_kernels, paddle_backend
 from paddle_tp.kernels.cuda.device import Pointer, Stream
 
@@ -108,6 +110,9 @@ def counting() -> Iterator[Count]:
         (paddle_backend, "PaddleDevice", lambda: device),
         (launch, "enqueue", device.enqueue),
         (paddle, "to_tensor", blocking(paddle.to_tensor)),
+        # `to_host` takes a view of a CPU's tensor where it would copy a GPU's.
+        (tensors, "host_view", blocking(tensors.host_view)),
+        (prepare, "to_host_together", blocking(prepare.to_host_together)),
         *((Tensor, name, blocking(getattr(Tensor, name))) for name in HOST_READS),
     ]
     trace = profiler.Profiler(targets=[profiler.ProfilerTarget.CPU], on_trace_ready=lambda _: None)
