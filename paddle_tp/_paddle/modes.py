@@ -68,8 +68,12 @@ def _name_of(dtype: Any) -> str:
 
 
 def device_type(tensor: Tensor | None = None) -> str:
-    """'cpu', 'gpu', 'xpu' or a plug-in's name: the tensor's device, or else the current one."""
-    if tensor is None or isinstance(tensor, paddle.pir.Value):
+    """'cpu', 'gpu', 'xpu' or a plug-in's name: the tensor's device, or else the current one.
+
+    An empty tensor counts as on the current one. A plug-in's ops leave it on the host, and a rank
+    with an empty slice must take the others' branches, or backward would mix their collectives up.
+    """
+    if tensor is None or isinstance(tensor, paddle.pir.Value) or 0 in tensor.shape:
         return paddle.get_device().split(":")[0]
     if (place := tensor.place).is_cpu_place():
         return "cpu"

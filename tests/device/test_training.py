@@ -59,7 +59,7 @@ def test_a_patched_model_trains_under_data_parallel():
 
 @pytest.mark.on("device1", "device2")
 def test_a_fused_step_reads_twice_and_never_holds_the_logits(group):
-    samples, vocab = 1024, 8192
+    samples, vocab = 1024, 8192 * (2 if group else 1)
     model = build(vocab=vocab)
     tp.parallelize(model, example=tuple(map(tensor, batch()))) if group else tp.patch(model)
     costs = costs_of_a_step(model, samples)
