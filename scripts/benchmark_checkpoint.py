@@ -25,7 +25,7 @@ def job(settings: dict[str, Any], report: Report) -> None:
             tp.nn.ColumnParallelLinear(ROWS, columns, ones, has_bias=False) for _ in range(layers)
         )
         optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
-        sum(p.sum() for p in model.parameters()).backward()
+        paddle.add_n([p.sum() for p in model.parameters()]).backward()
         optimizer.step()  # so a load has old moments to keep too, in case it fails
         optimizer.clear_grad(set_to_zero=False)
         for call in (tp.nn.save_checkpoint, tp.nn.load_checkpoint):

@@ -159,7 +159,8 @@ class _ArrayWriter(pickle._Pickler):
         stock: Any = super()
         if isinstance(value, _LazyArray):
             array = value.make()
-            rebuild, arguments, (version, *_) = np.empty(0).__reduce__()  # type: ignore[misc]
+            reduced: Any = np.empty(0).__reduce__()
+            rebuild, arguments, (version, *_) = reduced
             stock.save_reduce(rebuild, arguments)
             self.file.write(pickle.MARK)  # by hand, since the memo would keep a tuple alive
             for part in (version, array.shape, array.dtype, False):

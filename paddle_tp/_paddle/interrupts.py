@@ -49,5 +49,6 @@ class _Hold:
         self.handler(number, frame)
 
     def release(self) -> None:
+        handler = self.handler
         if signal.getsignal(signal.SIGINT) is self:
-            signal.signal(signal.SIGINT, self.handler)
+            signal.signal(signal.SIGINT, handler)

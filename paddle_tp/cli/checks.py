@@ -20,7 +20,7 @@ from paddle_tp._paddle.groups import Group, fleet_strategy, hybrid_group
 from paddle_tp._paddle.modes import device_type, dtype_name, is_tensor
 from paddle_tp._paddle.tensors import FLOATS, on_device, sum_dtype, to_host
 from paddle_tp._tools.launch import CommandError, Report
-from paddle_tp.cli.model import GRID_AXES, Block, Config, PlainGPT, pipelined
+from paddle_tp.cli.model import GRID_AXES, Block, Config, NestedBlock, PlainGPT, pipelined
 from paddle_tp.comm.agreement import share_objects
 from paddle_tp.comm.groups import world_group
 from paddle_tp.kernels import select
@@ -370,11 +370,11 @@ def training(layout: str) -> Errors:
     ours, (ids, labels) = Trainee(layout), _batch(1)
     before, got = _weights(ours.model), ours.step()
     got["loss after a step"] = ours.runner.evaluate(ids.flatten(), labels).loss
-    return _against_plain(before, got)
+    return _against_plain(Block, before, got)
 
 
 def patched() -> Errors:
-    model = _plain_model()
+    model = _plain_model(NestedBlock)
     handle = tp.patch(model, metrics=True)
     errors = _train_plain(model, _weights(model))
     if handle.metrics is None:
@@ -383,14 +383,14 @@ def patched() -> Errors:
 
 
 def parallelized(sequence: bool) -> Errors:
-    before = _weights(model := _plain_model())
+    before = _weights(model := _plain_model(NestedBlock))
     tp.parallelize(model, sequence_parallel=sequence, example=_batch(2))
     return _train_plain(model, before)
 
 
 def round_trip(folder: str) -> Errors:
     """A resumed run takes the unbroken run's next step, and the shards load as whole weights."""
-    unbroken, resumed, plain = Trainee("1d"), Trainee("1d"), _plain_model()
+    unbroken, resumed, plain = Trainee("1d"), Trainee("1d"), _plain_model(Block)
     unbroken.step()
     nn.save_checkpoint(folder, unbroken.model, unbroken.optimizer)
     nn.load_checkpoint(folder, resumed.model, resumed.optimizer)
@@ -403,7 +403,7 @@ def round_trip(folder: str) -> Errors:
 def _train_plain(model: PlainGPT, before: dict[str, np.ndarray]) -> Errors:
     (loss := model(*_batch(0))).backward()
     got = _finish_step(model, loss, paddle.optimizer.SGD(RATE, model.parameters()))
-    return _against_plain(before, got | {"loss after a step": model(*_batch(1))})
+    return _against_plain(NestedBlock, before, got | {"loss after a step": model(*_batch(1))})
 
 
 def _finish_step(model: Layer, loss: Any, optimizer: Any) -> dict[str, Any]:
@@ -414,10 +414,12 @@ def _finish_step(model: Layer, loss: Any, optimizer: Any) -> dict[str, Any]:
     return results
 
 
-def _against_plain(weights: dict[str, np.ndarray], got: dict[str, Any]) -> Errors:
+def _against_plain(
+    block: type[Layer], weights: dict[str, np.ndarray], got: dict[str, Any]
+) -> Errors:
     """The loss after a step shows whether every copy of a tied or replicated weight took it."""
     with _reference():
-        plain = PlainGPT(_config("plain"))
+        plain = PlainGPT(_config("plain"), block)
         plain.set_state_dict(weights)
         (loss := plain(*_batch(0))).backward()
         expected = {f"{name} gradient": _host(p.grad) for name, p in plain.named_parameters()}
@@ -432,9 +434,9 @@ def _config(layout: str) -> Config:
     return Config.of(VOCAB, layout, blocks=blocks, heads=max(_ranks(), 2), context=CONTEXT)
 
 
-def _plain_model() -> PlainGPT:
+def _plain_model(block: type[Layer]) -> PlainGPT:
     paddle.seed(0)  # so that all ranks build the same
-    return PlainGPT(_config("plain"))
+    return PlainGPT(_config("plain"), block)
 
 
 def _batch(seed: int) -> tuple[Tensor, Tensor]:

@@ -88,20 +88,50 @@ class Block(Layer):
         self.up, self.down = config.expand(4 * hidden), config.contract(4 * hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.mix(self.attention(self.qkv(self.attention_norm(x))))
+        x = x + self.mix(attend(self.qkv(self.attention_norm(x)), self.context))
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
 
-    def attention(self, qkv: Tensor) -> Tensor:
-        """Causal, with a penalty on distance in place of position embeddings."""
-        heads = qkv.shape[-1] // (3 * HEAD_SIZE)
-        by_head = qkv.reshape([-1, self.context, heads, 3, HEAD_SIZE])
-        q, k, v = by_head.transpose([3, 0, 2, 1, 4]).unbind()
-        position = paddle.arange(self.context, dtype=qkv.dtype)
-        distance = position.unsqueeze(1) - position
-        penalty = 0.25 * distance + 1e4 * (distance < 0).astype(qkv.dtype)
-        scores = paddle.matmul(q, k, transpose_y=True) * HEAD_SIZE**-0.5 - penalty
-        mixed = paddle.matmul(F.softmax(scores), v).transpose([0, 2, 1, 3])
-        return mixed.reshape([*qkv.shape[:-1], heads * HEAD_SIZE])
+
+class NestedBlock(Layer):
+    """A `Block` with its attention and MLP as sublayers, as most models have them."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = (config.norm().build_layer() for _ in range(2))
+        self.attention, wide = Attention(config), 4 * config.hidden
+        self.mlp = paddle.nn.Sequential(
+            config.expand(wide), paddle.nn.GELU(), config.contract(wide)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Attention(Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.context, self.head_dim = config.context, HEAD_SIZE
+        self.qkv_proj, self.o_proj = (
+            config.expand(3 * config.hidden),
+            config.contract(config.hidden),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.o_proj(attend(self.qkv_proj(x), self.context))
+
+
+def attend(qkv: Tensor, context: int) -> Tensor:
+    """Causal, with a penalty on distance in place of position embeddings."""
+    heads = qkv.shape[-1] // (3 * HEAD_SIZE)
+    by_head = qkv.reshape([-1, context, heads, 3, HEAD_SIZE])
+    q, k, v = by_head.transpose([3, 0, 2, 1, 4]).unbind()
+    position = paddle.arange(context, dtype=qkv.dtype)
+    distance = position.unsqueeze(1) - position
+    penalty = 0.25 * distance + 1e4 * (distance < 0).astype(qkv.dtype)
+    scores = paddle.matmul(q, k, transpose_y=True) * HEAD_SIZE**-0.5 - penalty
+    mixed = paddle.matmul(F.softmax(scores), v).transpose([0, 2, 1, 3])
+    return mixed.reshape([*qkv.shape[:-1], heads * HEAD_SIZE])
 
 
 def pipelined(config: Config, interleave: int = 1, block: type[Block] = Block) -> PipelineLM:
@@ -111,12 +141,12 @@ def pipelined(config: Config, interleave: int = 1, block: type[Block] = Block) -
 
 
 class PlainGPT(Layer):
-    """The model as a user would have it, under the names that a `PipelineLM` gives its weights."""
+    """The model as a user would have it. With `Block`s its weights have a `PipelineLM`'s names."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, block: type[Layer] = Block) -> None:
         super().__init__()
         self.embedding = config.embedding().build_layer()
-        blocks = [Block(config) for _ in range(config.blocks)]
+        blocks = [block(config) for _ in range(config.blocks)]
         self.layers = paddle.nn.LayerList([*blocks, config.norm().build_layer()])
 
     def forward(self, ids: Tensor, labels: Tensor) -> Tensor:

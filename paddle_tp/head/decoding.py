@@ -209,7 +209,8 @@ def _traced_top_k(call: Call, k: int) -> tuple[Tensor, Tensor]:
     with paddle.no_grad():
         x = traced.hidden_matrix()
         no_labels = paddle.full_like(x[:, 0], -1, "int64")
-        parts, candidates = traced.over_slices(x, *traced.parameters, reduce=reduce)
+        weight, bias = traced.parameters
+        parts, candidates = traced.over_slices(x, weight, bias, reduce)
         row = traced.merged(parts, Extras())
         best = _best_of_ranks(call, _best_of_candidates(join(candidates, 2), k), k)
         log_probs = traced.by_token(_log_probs(paddle, best[0], row))

@@ -248,7 +248,9 @@ def prepare(
     with on_device(device), without_amp():
         if len(shards) > 1:
             held = _widths("teacher_weight", teacher_columns, options.vocab_size)
-            inputs[4:] = _shard_like_student(*inputs[4:], shards[1][1], held, widths, group)
+            inputs[4:] = _shard_like_student(
+                inputs[4], inputs[5], shards[1][1], held, widths, group
+            )
         yield Call(
             inputs=inputs,
             targets=targets,
@@ -314,7 +316,8 @@ def _check_activation(name: str, x: Tensor) -> Tensor:
 def _check_head(arguments: Arguments, prefix: str, axis: int) -> list[Any]:
     """[hidden, weight, bias], with the hidden states in `auto_cast`'s dtype."""
     names = [prefix + name for name in ("hidden", "weight", "bias")]
-    hidden, weight, bias = map(arguments.get, names)
+    given: list[Any] = [arguments.get(name) for name in names]
+    hidden, weight, bias = given
     dtype = dtype_name(_check_activation(names[0], hidden))
     for name, x, ndim in [(names[1], weight, 2), (names[2], bias, 1)][: 1 + (bias is not None)]:
         check_tensor(name, x, FLOATS, ndim)

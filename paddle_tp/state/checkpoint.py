@@ -79,7 +79,11 @@ def save_checkpoint(
             slots = optimizer_entries(optimizer, entries, undo)
             once = {id(entry.tensor): name for name, entry in reversed(slots.items())}
             entries |= {name: slots[name] for name in reversed(once.values())}
-            index = {"extra": dict(extra or {}), "scheduler": None, "layout": _job_layout()}
+            index: dict[str, Any] = {
+                "extra": dict(extra or {}),
+                "scheduler": None,
+                "layout": _job_layout(),
+            }
             if (scheduler := scheduler_of(optimizer)) is not None:
                 # ReduceOnPlateau keeps its best metric as it came, which may be NumPy's number.
                 text = json.dumps(scheduler_state(scheduler), default=lambda x: x.item())

@@ -59,7 +59,7 @@ def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float | Non
     """
     if max_norm is not None:
         max_norm = number("max_norm", max_norm, 0, exclusive=True)
-    given = [parameters] if is_tensor(parameters) else list(parameters)
+    given: list[Tensor] = [parameters] if is_tensor(parameters) else list(parameters)
     if strangers := [type(p).__name__ for p in given if not is_tensor(p)]:
         raise TypeError(f"parameters must hold Tensors, got a {strangers[0]}.")
     clipped = [p for p in {id(p): p for p in given}.values() if getattr(p, "need_clip", True)]

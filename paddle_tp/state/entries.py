@@ -162,7 +162,7 @@ def assign(
         for name in names:
             value = cast(shard(name), dtype_name(entry.tensor))
             if len(names) > 1:
-                digests.add(hashlib.sha256(host_values(value)).digest())
+                digests.add(hashlib.sha256(host_values(value).data).digest())
             if len(digests) > 1:
                 raise ValueError(
                     f"{names[0]} and {name} are one tied tensor in the model, but are stored "

@@ -1,6 +1,7 @@
 """Finding and scaling any gradient: `main_grad`, half precision or a sparse embedding's."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import paddle
@@ -20,7 +21,8 @@ from paddle_tp.state.norms import (
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
     """`main_grad`, or else `grad`. None if there is none, or it has no entries."""
-    found = [x for x in (getattr(parameter, "main_grad", None), parameter.grad) if has_entries(x)]
+    held: list[Any] = [getattr(parameter, "main_grad", None), parameter.grad]
+    found = [x for x in held if has_entries(x)]
     for x in found:
         if x.is_dist() or x.is_sparse() or dtype_name(x) not in FLOATS:
             raise ValueError(

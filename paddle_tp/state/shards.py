@@ -151,7 +151,7 @@ def _values_of(entry: Entry, block: StoredBlock) -> np.ndarray:
         (start, stop), flat = _flat_span(entry), shard
         shard = np.empty(entry.placement.shape, flat.dtype)
         shard.reshape(-1)[start:stop] = flat[: stop - start]
-    return shard[(*_region(own.offset, block.shape), ...)]
+    return shard[_region(own.offset, block.shape)]
 
 
 class Reader:
@@ -197,7 +197,7 @@ class Reader:
         shard = np.empty(entry.placement.shape, values.dtype) if flat else values
         for path, array, (start, sizes), offset in self._parts[name]:
             with naming("read", path):
-                _read_box(path, array, start, shard[(*_region(offset, sizes), ...)])
+                _read_box(path, array, start, shard[_region(offset, sizes)])
         if flat:
             first, stop = _flat_span(entry)
             values[: stop - first], values[stop - first :] = shard.reshape(-1)[first:stop], 0
@@ -259,8 +259,9 @@ def _moved(point: Sequence[int], origin: Sequence[int], to: Sequence[int]) -> tu
     return tuple(p - a + b for p, a, b in zip(point, origin, to, strict=True))
 
 
-def _region(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
-    return tuple(slice(at, at + size) for at, size in zip(offset, shape, strict=True))
+def _region(offset: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
+    """An index that gives a view, of a scalar too."""
+    return *(slice(at, at + size) for at, size in zip(offset, shape, strict=True)), ...
 
 
 def _flat_span(entry: Entry) -> tuple[int, int]:

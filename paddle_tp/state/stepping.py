@@ -156,7 +156,7 @@ def _reduces(optimizer: Optimizer, spread: Spread, record: Record) -> bool:
 
 def _update_whole(stock: Stock, optimizer: Optimizer, block: Any, given: Any) -> Any:
     """Gather one shard with its gradient and state, update them, and keep this rank's part."""
-    parameter, gradient = pairs_of(given)
+    parameter, gradient = given["params"] if isinstance(given, dict) else given
     if (placement := placement_of(parameter)) is None or not placement.cuts:
         return stock(block, given)
     slots = slots_of(optimizer, parameter)
@@ -221,7 +221,7 @@ def _unscale(stock: Stock, scaler: Any, optimizer: Any) -> None:
 
 
 def _rebind_utilities(log: UndoLog) -> None:
-    guards = {
+    guards: dict[str, Stock] = {
         "clip_grad_norm_": stock_clips.clip_grad_norm_,
         "parameters_to_vector": lambda stock, parameters, *args, **kwargs: stock(
             _all_whole(stock, parameters), *args, **kwargs

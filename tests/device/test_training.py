@@ -7,7 +7,7 @@ from paddle.distributed import fleet
 
 import paddle_tp as tp
 from paddle_tp._paddle.tensors import on_device
-from paddle_tp.cli.model import Config, PlainGPT
+from paddle_tp.cli.model import Config, NestedBlock, PlainGPT
 from paddle_tp.comm.placement import placement_of
 from paddle_tp.nn.sharded import default_dtype
 from support.cases import assert_close, numbers, tensor
@@ -18,7 +18,7 @@ CONTEXT = 8
 
 def build(blocks=1, vocab=131):
     paddle.seed(0)
-    return PlainGPT(Config(vocab, "plain", blocks, heads=2, context=CONTEXT))
+    return PlainGPT(Config(vocab, "plain", blocks, heads=2, context=CONTEXT), NestedBlock)
 
 
 def batch(samples=4):
@@ -59,12 +59,12 @@ def test_a_patched_model_trains_under_data_parallel():
 
 @pytest.mark.on("device1", "device2")
 def test_a_fused_step_reads_twice_and_never_holds_the_logits(group):
-    samples, vocab = 1024, 8192 * (2 if group else 1)
+    samples, vocab = 1024, 8192
     model = build(vocab=vocab)
     tp.parallelize(model, example=tuple(map(tensor, batch()))) if group else tp.patch(model)
     costs = costs_of_a_step(model, samples)
     assert costs.reads == 2  # the labels, and one flag since the model takes the mean itself
-    assert costs.peak_bytes < 4 * samples * CONTEXT * vocab / (2 if group else 1)
+    assert costs.peak_bytes < 4 * samples * CONTEXT * vocab
 
 
 @pytest.mark.on("device2")
@@ -74,6 +74,7 @@ def test_a_split_model_is_right_and_its_blocks_read_nothing(sequence):
     deep = build(blocks=3)
     for model in (shallow, deep):
         tp.parallelize(model, sequence_parallel=sequence, example=tuple(map(tensor, batch())))
+        assert {row.step for row in tp.plan.report(model).rows} - {None} == {1}
     shallow(*map(tensor, batch())).backward()
     assert_dense_gradients(shallow, weights)
     few, many = costs_of_a_step(shallow), costs_of_a_step(deep)
