@@ -88,7 +88,7 @@ class Findings:
             "backends": self._backends,
             "checks": checks,
             "overrides": overrides.summary(),
-            "missing_names": [error.target for error in overrides.missing_names()],
+            "missing_names": sorted({error.target for error in overrides.missing_names()}),
             "crash": self.crash and str(self.crash),
         }
 

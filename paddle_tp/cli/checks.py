@@ -349,7 +349,8 @@ class TransposingBlock(Block):
     """Its output and its input's gradient are transposed views, which NCCL will not send."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.T.contiguous().T).T.contiguous().T
+        x = 2 * (x.T / 2).contiguous().T  # only an op makes a gradient in the transposed order
+        return super().forward(x).T.contiguous().T
 
 
 class Trainee:
@@ -363,7 +364,8 @@ class Trainee:
     def step(self) -> dict[str, Any]:
         ids, labels = _batch(0)
         loss = self.runner.forward_backward(ids.flatten(), labels)
-        return _finish_step(self.model, loss, self.optimizer)
+        norm = nn.clip_grad_norm_(self.model.parameters(), None)
+        return _finish_step(self.model, loss, norm, self.optimizer)
 
 
 def training(layout: str) -> Errors:
@@ -402,13 +404,13 @@ def round_trip(folder: str) -> Errors:
 
 def _train_plain(model: PlainGPT, before: dict[str, np.ndarray]) -> Errors:
     (loss := model(*_batch(0))).backward()
-    got = _finish_step(model, loss, paddle.optimizer.SGD(RATE, model.parameters()))
+    norm = paddle.nn.utils.clip_grad_norm_(model.parameters(), 1e9)  # which clips nothing
+    got = _finish_step(model, loss, norm, paddle.optimizer.SGD(RATE, model.parameters()))
     return _against_plain(NestedBlock, before, got | {"loss after a step": model(*_batch(1))})
 
 
-def _finish_step(model: Layer, loss: Any, optimizer: Any) -> dict[str, Any]:
-    results = {"loss": loss, "gradient norm": nn.clip_grad_norm_(model.parameters(), None)}
-    results |= _dense_gradients(model)
+def _finish_step(model: Layer, loss: Any, norm: Tensor, optimizer: Any) -> dict[str, Any]:
+    results = {"loss": loss, "gradient norm": norm} | _dense_gradients(model)
     optimizer.step()
     optimizer.clear_grad()
     return results

@@ -96,7 +96,8 @@ def test_the_command_takes_the_two_devices_of_a_plug_in(tmp_path):
 def test_a_name_that_paddle_has_lost_is_reported(check_here, monkeypatch):
     monkeypatch.delattr(sys.modules[RECOMPUTE], "_recompute_without_reentrant")
     (missing,) = (result := check_here("--json").json)["missing_names"]
-    assert missing.endswith(":_recompute_without_reentrant") and missing in render(result)
+    assert missing.endswith(":_recompute_without_reentrant")
+    assert missing.replace(":", ".") in render(result)
 
 
 def test_a_loss_that_patch_leaves_unfused_fails(monkeypatch):
