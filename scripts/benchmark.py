@@ -52,8 +52,8 @@ OPTIONS = [
 ]
 LAYOUTS = ["floor", OURS, TIED]
 DOCUMENTED = {
-    "peers": Suite("float32", [*LAYOUTS, *TORCH, *PADDLE, NLP]),
-    "bfloat16": Suite("bfloat16", ["bfloat16 floor", *BFLOAT16], pretrained=True, rounds=3),
+    "peers": Suite("One thread", [*LAYOUTS, "paddle_tp, bfloat16 inputs", *TORCH, *PADDLE, NLP]),
+    "ranks": Suite("Two ranks of one thread", ["floor", OURS, NLP], ranks=2),
     "hidden": Suite("N = 700, H = 3,072, V = 16,384", LAYOUTS, (700, 3072, 16384), rounds=3),
     "vocab": Suite("N = 1,024, H = 896, V = 151,936", LAYOUTS, (1024, 896, 151936)),
     "sampled": Suite("SmolLM2's head", ["floor", *SAMPLED], pretrained=True),
@@ -67,7 +67,7 @@ DOCUMENTED = {
 }
 SUITES = DOCUMENTED | {
     "threads": Suite("Two threads", ["floor", OURS, *TORCH], threads=2),
-    "ranks": Suite("Two ranks of one thread", ["floor", OURS, NLP], ranks=2),
+    "bfloat16": Suite("bfloat16", ["bfloat16 floor", *BFLOAT16], pretrained=True, rounds=3),
     "tokens": Suite("Ten times the tokens", [OURS], (20480, 576, 49152), repeats=1),
     "options": Suite("Options", ["floor", OURS, *OPTIONS], rounds=4, repeats=1),
     "distillation": Suite(
@@ -83,16 +83,15 @@ SUITES = DOCUMENTED | {
 def run_suite(suite: Suite, arguments: argparse.Namespace) -> Results:
     rounds = arguments.rounds or suite.rounds
     families = [  # each has a process of its own, with huge pages
-        (TORCH, sys.executable, arguments.peer_rounds),
-        (PADDLE, sys.executable, arguments.peer_rounds),
-        ([NLP], arguments.nlp_python, arguments.peer_rounds),
-        (["bfloat16 floor", BFLOAT16[-1]], sys.executable, rounds),
+        ([*TORCH, "bfloat16 floor", BFLOAT16[-1]], sys.executable),
+        (PADDLE, sys.executable),
+        ([NLP], arguments.nlp_python),
     ]
     own = [name for name in suite.names if not any(name in family[0] for family in families)]
     processes = [Process(dict.fromkeys(own, rounds), ranks=suite.ranks)]
-    for family, python, turns in families:
+    for family, python in families:
         if python and (names := [name for name in suite.names if name in family]):
-            processes.append(Process(dict.fromkeys(names, turns), python, HUGE_PAGES, suite.ranks))
+            processes.append(Process(dict.fromkeys(names, rounds), python, HUGE_PAGES, suite.ranks))
     head = str(real_head()) if suite.pretrained and not arguments.shape else None
     settings = {"shape": arguments.shape or suite.shape, "head": head, "repeats": suite.repeats}
     results = compete(processes, settings, suite.threads)
@@ -144,7 +143,6 @@ def main() -> None:
         "--shape", type=int, nargs=3, metavar=("N", "H", "V"), help="for all suites"
     )
     parser.add_argument("--rounds", type=int, help="by default each suite's own")
-    parser.add_argument("--peer-rounds", type=int, default=1)
     parser.add_argument("--nlp-python", help="a Python that has PaddleNLP; else it is left out")
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "benchmark.png")
     arguments = parser.parse_args()

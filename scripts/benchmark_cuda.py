@@ -149,8 +149,10 @@ def positive(text: str) -> int:
 
 def main(command_line: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", nargs=3, type=positive, action="append", metavar=tuple("NHV"))
-    parser.add_argument("--runs", type=positive, default=10)
+    parser.add_argument(
+        "--shape", nargs=3, type=positive, action="append", metavar=tuple("NHV"), help="repeatable"
+    )
+    parser.add_argument("--runs", type=positive, default=10, help="timed steps")
     parser.add_argument("--chunk-size", type=positive, help="paddle_tp's; by default its own")
     parser.add_argument("--no-peers", action="store_true", help="only the floor and paddle_tp")
     parser.add_argument("--profile", action="store_true", help="list paddle_tp's kernels by time")

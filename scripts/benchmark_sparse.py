@@ -18,7 +18,7 @@ from paddle_tp._tools.measure import Problem
 HEADS = {"SmolLM2-135M": SMOLLM2, "distilgpt2": "distilbert/distilgpt2"}
 RECOMMENDED = 12
 EXPONENTS = (8, 10, RECOMMENDED, 14)
-CALLS = (1, 4, 16)
+CALLS = (1, 16)
 HEADER = ["Head", "τ", "Calls averaged", "Entries kept", "dX error", "dW error"]
 
 

@@ -74,7 +74,8 @@ def ours(
     import paddle_tp as tp
     from paddle_tp._tools.workloads import training_step
 
-    options = {"transpose_y": False, "backend": "cpu"} | options
+    group = tp.tensor_parallel_group() if RANKS > 1 else None
+    options = {"transpose_y": False, "backend": "cpu", "group": group} | options
     if not options["transpose_y"]:
         problem = replace(problem, weight=problem.weight.T.copy())
     function: Callable[..., Any] = loss or tp.linear_cross_entropy
@@ -274,6 +275,7 @@ CONTENDERS: dict[str, Callable[[Problem], Workload]] = {
     "bfloat16 floor": bfloat16_floor,
     "paddle_tp": ours,
     "paddle_tp, weight [V, H]": partial(ours, transpose_y=True),
+    "paddle_tp, bfloat16 inputs": partial(ours, dtype="bfloat16"),
     "paddle_tp, bfloat16": ours_in_bfloat16,
     "paddle_tp, bfloat16, weight [V, H]": partial(ours_in_bfloat16, transpose_y=True),
     "paddle_tp, portable": partial(ours, backend="portable"),

@@ -79,8 +79,8 @@ def _rows(results: dict[str, dict[str, float]]) -> dict[str, dict[str, Any]]:
 
 def _table(summary: dict[str, Any]) -> str:
     lines = [
-        "Forward and backward: N={tokens}, H={hidden}, V={vocab}, {dtype}; {backend} back end on "
-        "{device}, OMP_NUM_THREADS={threads}".format(**summary),
+        "Forward and backward: N={tokens}, H={hidden}, V={vocab}, weight [V, H], {dtype}; "
+        "{backend} back end on {device}, OMP_NUM_THREADS={threads}".format(**summary),
         f"The floor is {summary['floor']}.",
         f"{'':24}{'seconds':>9}{'x floor':>9}{'peak MiB beyond the gradients':>31}",
     ]
