@@ -5,8 +5,10 @@
 
 import copy
 import dataclasses
+import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any, TypeAlias
 
 Kind: TypeAlias = type | Callable[[Any], bool]
@@ -36,6 +38,20 @@ def map_leaves(
         if (new := map_leaves(child, kind, change, (*_path, id(value)))) is not child:
             changed[key] = new
     return _rebuilt(value, changed) if changed else value
+
+
+def reachable(value: Any, is_open: Callable[[Any], bool]) -> Iterator[Any]:
+    """Each object that `value` refers to, through objects of any class that are open."""
+    seen, stack = {}, [value]
+    while stack:
+        if id(x := stack.pop()) not in seen:
+            seen[id(x)] = x
+            if not is_open(x):
+                yield x
+            elif isinstance(x, FunctionType):  # without its module
+                stack += [x.__closure__, x.__defaults__, x.__kwdefaults__]
+            else:
+                stack += gc.get_referents(x)
 
 
 def _is_leaf(value: Any, kind: Kind) -> bool:

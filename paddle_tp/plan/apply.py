@@ -133,6 +133,7 @@ def parallelize(
         on_error.pop_all()
     guards.install()
     watch(model)
+    split.notes += matcher.notes
     if sequence_parallel and not lists:
         split.notes.append("No tokens are sliced, since it has no list of blocks.")
     _warn_once(model, guess)

@@ -7,13 +7,21 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from types import CellType, FunctionType
 from typing import Any
 
 from paddle import nn
 from paddle.nn import Layer
 
 from paddle_tp._paddle.groups import Group
-from paddle_tp._paddle.layers import embedding_extras, parameter_table
+from paddle_tp._paddle.layers import (
+    BUFFER_TABLE,
+    PARAMETER_TABLE,
+    embedding_extras,
+    parameter_table,
+)
+from paddle_tp._paddle.modes import is_eager_parameter
+from paddle_tp._tree import reachable
 from paddle_tp.nn.linear import split_features
 from paddle_tp.plan.guesses import Guesser, Linear
 from paddle_tp.plan.sequence import Blocks
@@ -23,6 +31,7 @@ from paddle_tp.plan.styles import MLP, MLP_INPUTS, Attention, Columns, Rows, Sty
 from paddle_tp.plan.vocabulary import VocabularyUnit
 
 _LISTS = (nn.LayerList, nn.Sequential)
+_HOLDERS = (tuple, list, dict, set, FunctionType, CellType, functools.partial)
 _TOKEN_TABLES = re.compile(r"embed_tokens|wte|word_emb|tok(en)?_emb|shared$")
 _COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 _KEY_VALUE_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
@@ -44,6 +53,7 @@ class Matcher:
         self.model = model
         self.layers: dict[str, Layer] = dict(model.named_sublayers(include_self=True))
         self.children: dict[str, list[str]] = {name: [] for name in self.layers}
+        self.notes: list[str] = []  # for the report
         for name in filter(None, self.layers):
             self.children[name.rpartition(".")[0]].append(name)
 
@@ -175,6 +185,7 @@ class Matcher:
     ) -> list[Unit]:
         """In the model's order. With `guess`, each can step down to one that is always right."""
         self.group = group
+        self.held = self._held_aside() if guess else set()
         self.tables = [name for name, style in styles.items() if isinstance(style, Vocabulary)]
         units: list[Unit] = [self._table(name, planned=not guess) for name in self.tables]
         units = [unit for unit in units if unit is not None]
@@ -189,6 +200,7 @@ class Matcher:
             for each in candidates
             for key in {id(x) for x in self._guesser(each).parameters.values()}
         )
+        owners.update(self.held)
         owners.update(id(x) for unit in units for x in unit.parameters().values())
         for each in candidates:
             guesser = self._guesser(each)
@@ -209,6 +221,13 @@ class Matcher:
             units[-1].reason = reason
         order = {name: index for index, name in enumerate(self.layers)}
         return sorted(units, key=lambda unit: order[unit.name])
+
+    def _held_aside(self) -> set[int]:
+        """The ids of parameters in closures and plain lists, where code would find a shard."""
+        tables = (PARAMETER_TABLE, BUFFER_TABLE)
+        values = [v for x in self.layers.values() for k, v in vars(x).items() if k not in tables]
+        found = reachable(values, lambda x: isinstance(x, _HOLDERS))
+        return {id(x) for x in found if is_eager_parameter(x)}
 
     def _guesser(self, candidate: Candidate) -> Guesser:
         without = [*self.tables, *(part.name for part in candidate.parts)]
@@ -232,6 +251,9 @@ class Matcher:
             problem = f"its vocabulary of {weight.shape[axis]} is less than the number of ranks."
         if problem and planned:
             raise self.refusal(name, problem)
+        if id(weight) in self.held:
+            problem = "a closure or a list holds its weight too."
+        self.notes += [f"{name} is whole: {problem}"] * bool(problem)
         return None if problem else VocabularyUnit(name, layer, axis, self.group)
 
     def _wired(self, candidate: Candidate, guesser: Guesser, verify: bool) -> list[Split]:

@@ -180,6 +180,10 @@ class ModelTrial:
         def with_dropout() -> Problem | None:
             values = self.stand_ins.of(self.model.layer, shards=False, wholes=True)
             boundaries = Boundaries(self._between_ranks())
+            # Code that holds a parameter itself, as in a closure, gets no stand-in.
+            real = [(n, x) for n, x in self.model.layer.named_parameters() if not x.stop_gradient]
+            for _, x in real:
+                x.clear_gradient(False)
 
             def finish(results: dict[str, Tensor]) -> Problem | None:
                 boundaries.running, gradients = False, self._between_ranks()
@@ -191,7 +195,7 @@ class ModelTrial:
                 }
                 apart = self._disagreement(boundaries.comparison, results, exactly=False)
                 backward_from(results)
-                for name, x in self.model.layer.named_parameters():
+                for name, x in (*self.model.layer.named_parameters(), *real):
                     if x.grad is not None:
                         gradients.add(f"the gradient of {name}", x.grad, self._first(x.grad))
                 if len(set(draws)) > 1:

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,9 @@ from paddle_tp._paddle.layers import (
     exchange_gradient,
     parameter_table,
 )
-from paddle_tp._paddle.modes import amp_dtype, dtype_name, without_amp
+from paddle_tp._paddle.modes import amp_dtype, dtype_name, is_eager_parameter, without_amp
 from paddle_tp._paddle.tensors import cast, computable, to_host_together
-from paddle_tp._tree import leaves
+from paddle_tp._tree import leaves, reachable
 from paddle_tp.comm import random_streams, traffic
 from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.placement import Placement, place
@@ -196,10 +197,12 @@ def jittered(x: Tensor) -> Tensor:
 
 def copied(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
     """A deep copy, since a call may fill a cache, with `change(x)` for each tensor."""
-    memo: dict[int, Any] = {}
-    for x in leaves(inputs, lambda x: isinstance(x, Tensor | Layer)):
-        if id(x) not in memo:
-            memo[id(x)] = change(x) if isinstance(x, Tensor) else x
+
+    def is_data(x: Any) -> bool:
+        is_shared = callable(x) or isinstance(x, Tensor | ModuleType | Group)
+        return isinstance(x, tuple | list | dict) or (hasattr(x, "__dict__") and not is_shared)
+
+    memo = {id(x): change(x) if isinstance(x, Tensor) else x for x in reachable(inputs, is_data)}
     return copy.deepcopy(inputs, memo)
 
 
@@ -217,7 +220,8 @@ def results_of(
         kept = {k: v for k, v in vars(each).items() if type(v) in (list, dict, tuple)}
         for key, value in (dict(buffer_table(each).items()) | kept).items():
             for index, x in enumerate(leaves(value, Tensor)):
-                if id(x) not in before or x.inplace_version or x.size <= 2**16:
+                may_be_new = id(x) not in before or x.inplace_version or x.size <= 2**16
+                if may_be_new and not is_eager_parameter(x):
                     found[dotted(name, path, key) + (f".{index}" if index else "")] = x
     return found
 

@@ -97,6 +97,12 @@ def test_a_penalty_on_weights_from_outside_their_layers_is_right_or_refused(kind
     assert_trains_to_the_twins_weights(model, twin)
 
 
+def test_weights_that_code_holds_past_their_layers():
+    model, twin = with_twin(unusual.holding_weights_in_closures())
+    assert "embed_tokens is whole" in parallelized(model, sequence_parallel=True)[0]
+    assert_trains_to_the_twins_weights(model, twin)
+
+
 @either_way
 def test_experts_whose_results_are_normalised(sequence):
     model, twin = with_twin(model_of(mlp=unusual.NormalisedExperts))

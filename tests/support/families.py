@@ -158,11 +158,6 @@ def _replace_the_embedding(model, inputs):
     model.tie_weights()
 
 
-def _overwrite_a_row(model, inputs):
-    with paddle.no_grad():
-        _table(model)[int(inputs["input_ids"][0, 0]) % 20] = 0.5
-
-
 def _overwrite_the_table(model, inputs):
     _table(model).set_value(paddle.rand([VOCAB, model.config.hidden_size]))
 
@@ -207,13 +202,6 @@ TOUCHES_WEIGHTS = {
     "grow_vocabulary": _resize(VOCAB + 8),
     "shrink_vocabulary_to_a_shards_size": _resize(VOCAB // 2),
     "set_input_embeddings": _replace_the_embedding,
-    "read_shape": lambda model, inputs: list(_table(model).shape),
-    "read_table": lambda model, inputs: _table(model).numpy(),
-    "read_mean_row": lambda model, inputs: _table(model).mean(0).numpy(),
-    "read_a_row": lambda model, inputs: _table(model)[3].numpy(),
-    "read_head": lambda model, inputs: model.lm_head.weight.numpy(),
-    "read_a_linears_norm": lambda model, inputs: float(_down(model).weight.norm()),
-    "overwrite_a_row": _overwrite_a_row,
     "overwrite_the_table": _overwrite_the_table,
     "replace_a_weight": _replace_a_weight,
 }

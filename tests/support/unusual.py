@@ -4,6 +4,7 @@ The usual ones also run in bfloat16, for which a CPU has few kernels: they compu
 between their linears. Sizes differ, so that no axis can pass for another.
 """
 
+from functools import partial
 from types import SimpleNamespace
 
 import paddle
@@ -786,6 +787,16 @@ def sharing_an_mlp():
 def tying_two_linears():
     model = LM(Block())
     model.layers[0].self_attn.v_proj.weight = model.layers[0].self_attn.k_proj.weight
+    return model
+
+
+def holding_weights_in_closures():
+    model = LM()
+    table, block = model.embed_tokens.weight, model.layers[0]
+    gain = block.input_layernorm.weight
+    del model.lm_head
+    model.lm_head = partial(paddle.matmul, y=table, transpose_y=True)
+    block.between = partial(paddle.multiply, y=gain)
     return model
 
 
