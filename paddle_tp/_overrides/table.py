@@ -380,6 +380,12 @@ DROPOUT = Row(
     trigger="`parallelize` on several ranks.",
     reason="Inside a parallelized model, a tensor that is split needs a mask of the rank's own.",
 )
+TENSOR_DEGREE = Row(
+    "the tensor degree inside a parallelized model",
+    (f"{_FLEET}:HybridCommunicateGroup.get_model_parallel_world_size",),
+    trigger="`parallelize` on several ranks.",
+    reason="The model's code is dense, so it sees 1. Bloom's would take its head for a shard.",
+)
 SPLIT_MODEL = Row(
     "the model that you pass to `parallelize`",
     (),

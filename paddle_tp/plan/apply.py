@@ -24,7 +24,7 @@ from paddle_tp.nn.norm import LayerNorm, RMSNorm
 from paddle_tp.plan.match import Matcher
 from paddle_tp.plan.model import RECORD, SplitModel
 from paddle_tp.plan.reports import report
-from paddle_tp.plan.scope import give_split_tensors_their_own_masks
+from paddle_tp.plan.scope import apply_overrides
 from paddle_tp.plan.sequence import Blocks
 from paddle_tp.plan.shard import Unit
 from paddle_tp.plan.split import describe, is_inside
@@ -118,7 +118,7 @@ def parallelize(
             fuse_by_default(model)
         return model
     carry_into_backward()
-    give_split_tensors_their_own_masks()
+    apply_overrides()
     with ExitStack() as on_error:
         on_error.callback(random_streams.snapshot())
         split = _split(model, units, lists, group, weights, on_error)

@@ -232,12 +232,13 @@ def call_with(
     return output
 
 
-# Random numbers.
+# What Paddle does differently inside a scope.
 
 
-def give_split_tensors_their_own_masks() -> None:
-    """All else draws from Paddle's generator, which the ranks share."""
+def apply_overrides() -> None:
+    """Split tensors get their own masks. All else draws from the generator that the ranks share."""
     table.DROPOUT.replace(*(around(partial(_drop, index)) for index in _PROBABILITIES))
+    table.TENSOR_DEGREE.replace(around(lambda stock, own: 1 if current_scope() else stock(own)))
 
 
 def _drop(index: int, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

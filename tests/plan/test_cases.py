@@ -369,6 +369,7 @@ def test_the_ranks_take_the_same_branches(reentrant, sequence):
 
 
 def attributes(model):
+    model._built = True  # Paddle notes there that a call has run hooks
     return {
         name: (
             type(layer),
@@ -390,8 +391,7 @@ def test_to_dense_leaves_no_wrapper(sequence, tmp_path):
 
     model, stock = build(), build()
     parallelized(model, sequence_parallel=sequence)
-    for each in (model, stock):
-        each(batch(), batch()).backward()
+    model(batch(), batch()).backward()
     dense = tp.nn.to_dense(model)
     assert attributes(dense) == attributes(stock)
     assert dense.lm_head.weight is dense.embed_tokens.weight

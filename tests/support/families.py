@@ -5,11 +5,13 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.distributed.fleet import HybridCommunicateGroup
 
 import paddle_tp as tp
 from support import every_class
@@ -78,8 +80,10 @@ def ids_suffice(model, inputs):
 def split_as_the_dense_one(build, sequence=False, **settings):
     """The split model, its inputs, and the largest share of its blocks' weights on a rank."""
     (model, inputs), (twin, _) = built(build, **settings), built(build, **settings)
-    expected, sizes = step(twin, inputs), block_sizes(twin)
-    example = None if ids_suffice(twin, inputs) else built(build, **settings)[1]
+    # Some heads take their weight for a shard wherever fleet has a tensor group.
+    with mock.patch.object(HybridCommunicateGroup, "get_model_parallel_world_size", lambda _: 1):
+        expected, sizes = step(twin, inputs), block_sizes(twin)
+        example = None if ids_suffice(twin, inputs) else built(build, **settings)[1]
     parallelized(model, sequence_parallel=sequence, example=example)
     assert_same(step(model, inputs), expected, TOLERANCE)
     return model, inputs, largest_share(model, sizes)
