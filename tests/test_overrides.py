@@ -107,7 +107,8 @@ def test_on_ranks_only_the_feature_that_needs_a_name_fails(group, monkeypatch):
         "DygraphShardingOptimizer": "stage 1",
         "DygraphShardingOptimizerV2": "stage 1",
     }
-    guarded = {definition(target) for row in guards.GUARDS for target in row.targets}
+    installed = *guards.GUARDS, table.OPTIMIZER_WRAPPERS, table.PIPELINE_STAGES
+    guarded = {definition(target) for row in installed for target in row.targets}
     for name in private_names():
         if not name.startswith(fleet.__name__) or name.endswith(":_HYBRID_PARALLEL_GROUP"):
             continue  # without Paddle's groups there are no ranks
