@@ -9,6 +9,7 @@ from paddle import Tensor
 
 from paddle_tp import _checks
 from paddle_tp._paddle.autograd import Gradients, custom_gradient
+from paddle_tp._paddle.gpu import fused_rms_norm, fused_rms_norm_grad, has_fused_rms_norm
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.modes import (
     device_type,
@@ -17,7 +18,6 @@ from paddle_tp._paddle.modes import (
     in_static_graph,
     without_amp,
 )
-from paddle_tp._paddle.norms import fused_rms_norm, fused_rms_norm_grad, has_fused_rms_norm
 from paddle_tp._paddle.tensors import FLOATS, cast, check_tensor, computable, narrow, pad, sum_dtype
 from paddle_tp.comm.collectives import replicated
 from paddle_tp.comm.groups import check_group

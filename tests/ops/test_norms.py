@@ -9,7 +9,7 @@ import torch
 from paddle.distributed.fleet.utils import sequence_parallel_utils as fleets
 
 import paddle_tp as tp
-from paddle_tp._paddle import norms
+from paddle_tp._paddle import gpu
 from support.cases import assert_close, tensor
 from support.norm_kernels import use_gpu_norms
 from support.twins import check_twin, normal, whole
@@ -69,8 +69,8 @@ def test_padding_adds_no_nan_when_epsilon_is_zero(monkeypatch):
 
 
 def test_a_build_without_the_fused_kernel_uses_plain_ops(monkeypatch):
-    monkeypatch.setattr(norms, "device_type", lambda x: "gpu")
-    assert not norms.has_fused_rms_norm(paddle.ones([2, H]))
+    monkeypatch.setattr(gpu, "device_type", lambda x: "gpu")
+    assert not gpu.has_fused_rms_norm(paddle.ones([2, H]))
     check_norms(None, (3,), 0)
 
 
@@ -78,9 +78,9 @@ def test_paddle_takes_our_arguments_for_the_fused_kernels():
     """A CPU build parses them, and only then finds that it has no kernel."""
     x, weight, inverse = paddle.ones([2, H]), paddle.ones([H]), paddle.ones([2])
     with pytest.raises(RuntimeError, match="fused_rms_norm_ext` is not registered"):
-        norms.fused_rms_norm(x, weight, 1e-6)
+        gpu.fused_rms_norm(x, weight, 1e-6)
     with pytest.raises(RuntimeError, match="fused_rms_norm_ext_grad` is not registered"):
-        norms.fused_rms_norm_grad(x, weight, inverse, x, 1e-6)
+        gpu.fused_rms_norm_grad(x, weight, inverse, x, 1e-6)
 
 
 @pytest.mark.on(2)

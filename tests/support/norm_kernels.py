@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 from paddle.autograd import PyLayer
 
-from paddle_tp._paddle import norms
+from paddle_tp._paddle import gpu
 from paddle_tp._paddle.modes import dtype_name
 from paddle_tp.ops import norm
 from support.cases import numbers, rounded, tensor
@@ -86,10 +86,10 @@ def use_gpu_norms(monkeypatch):
         assert begin_norm_axis == x.ndim - 1
         return LayerNormKernel.apply(x, epsilon, scale, bias)
 
-    for module in (norm, norms):
+    for module in (norm, gpu):
         monkeypatch.setattr(module, "device_type", lambda x: "gpu")
     monkeypatch.setattr(norm, "computable", lambda x: x)
-    monkeypatch.setattr(norms, "_is_built", lambda: True)
+    monkeypatch.setattr(gpu, "_is_built", lambda: True)
     for kernel in (fused_rms_norm_ext, fused_rms_norm_ext_grad, layer_norm):
         install(paddle._C_ops, kernel.__name__, kernel)
     return calls
