@@ -18,7 +18,8 @@ from paddle_tp._tools.launch import launch
 from paddle_tp._tools.measure import MIB, HostMemory
 
 HIDDEN, INNER, VOCAB, FILE_MIB = 384, 1024, 4096, 32
-OURS, EAGER, THEIRS = "lazy, with `weights`", "built whole", "PaddleNLP's own loader"
+OURS, UNVERIFIED = "lazy, with `weights`", "the same, with `verify=False`"
+THEIRS, EAGER = "PaddleNLP's own loader", "built whole"
 
 
 def config_of(blocks: int, **settings: Any) -> Any:
@@ -77,7 +78,7 @@ def measure(settings: Mapping[str, Any], report: Callable[[Any], None]) -> None:
             return tp.parallelize(LlamaForCausalLM.from_pretrained(str(folder), dtype="float32"))
         with paddle.LazyGuard():
             model = LlamaForCausalLM(config_of(blocks))
-        return tp.parallelize(model, weights=folder)
+        return tp.parallelize(model, weights=folder, verify=settings["contender"] == OURS)
 
     for blocks in (1, settings["blocks"]):
         before = memory.start()
@@ -115,7 +116,7 @@ def main() -> None:
         written = run("write_model", 1, depths=sorted({1, *arguments.blocks}))
         sizes = {event["blocks"]: event["bytes"] for event in written}
         for blocks in arguments.blocks:
-            for contender in (OURS, THEIRS, EAGER)[: 3 if blocks == arguments.blocks[0] else 2]:
+            for contender in (OURS, UNVERIFIED, THEIRS, *[EAGER] * (blocks == arguments.blocks[0])):
                 ranks = run("measure", 2, blocks=blocks, contender=contender)
                 cells = [
                     "" if ranks[0][key] is None else f"{max(x[key] for x in ranks) / MIB:.0f}"
