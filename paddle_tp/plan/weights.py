@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer, LayerList
@@ -43,8 +44,13 @@ def distribute(
     the model is whole again, and as lazy or as much on the host as it was.
     """
     group, parameters = tensor_parallel_group(), model.parameters()
+    with Agreement(group, "parallelize: where the weights lie") as agreement:
+        lazies = [lazy.is_lazy(x) for x in parameters]
+        agreement.same(**{"Which parameters are lazy": np.flatnonzero(lazies)})
+        agreement.tell(any(map(_is_away, parameters)))
+    from_host = any(flag for (flag,) in agreement.told)
     buffers = [x for x in model.buffers() if has_data(x)]
-    if not any(lazy.is_lazy(x) or _is_away(x) for x in parameters):
+    if not (from_host or any(lazies)):
         buffers = [x for x in buffers if not _is_away(x)]  # the model wants the others on the host
     waiting = {id(x): x for x in (*parameters, *buffers)}
     if weights is not None:
@@ -64,18 +70,18 @@ def distribute(
         _set_aside(x, on_error)
     for x in _initialized(model, unmade, by_library=weights is None):
         cut(unmade.pop(id(x)))
-    for x in [waiting.pop(key) for key, x in list(waiting.items()) if _is_away(x)]:
-        gradient = _set_aside(x, on_error)
-        _fill(x, to_device(x, paddle.get_device()), gradient, None)
-        cut(x)
     for x in waiting.values():
+        if from_host or _is_away(x):
+            gradient = _set_aside(x, on_error)
+            _fill(x, to_device(x, paddle.get_device()), gradient, None)
         cut(x)
 
     @on_error.push
     def make_whole(kind: Any, error: BaseException | None, trace: Any) -> None:
         """Unless this rank is alone in leaving, as on Ctrl-C."""
-        for x in waiting.values() if group and isinstance(error, Exception) else ():
-            recut(x, None)
+        if group is not None and not from_host and isinstance(error, Exception):
+            for x in waiting.values():
+                recut(x, None)
 
 
 def _load(

@@ -1,13 +1,17 @@
 """`parallelize` on lazy models and on models on the host, with and without a folder of weights."""
 
+from contextlib import nullcontext
+
+import ml_dtypes
 import numpy as np
 import paddle
 import pytest
 
 import paddle_tp as tp
 from paddle_tp._paddle.tensors import on_device
+from paddle_tp.nn.sharded_weights import is_shard
 from paddle_tp.state.weight_files import WeightFiles
-from support.plain_models import Llama, assert_same_step, batch, randomised
+from support.plain_models import Llama, assert_same_gradients, assert_same_step, batch, randomised
 from support.plugin import counting
 from support.trainers import assert_same_weights, dense_arrays
 from support.training import from_all
@@ -16,16 +20,25 @@ PLACES = {"lazy": paddle.LazyGuard, "host": lambda: on_device("cpu")}
 either_place = pytest.mark.parametrize("place", PLACES)
 
 
-def built(place, **settings):
+def built(place="device", **settings):
     paddle.seed(3)
-    with PLACES[place]():
-        return Llama(**{"blocks": 1} | settings)
+    with PLACES.get(place, nullcontext)():
+        model = Llama(**{"blocks": 1} | settings)
+        model.register_buffer("stored", paddle.zeros([3]))
+        model.register_buffer("computed", paddle.arange(3), persistable=False)
+    return model
+
+
+def trained(**settings):
+    model = randomised(built(**settings))
+    model.stored += 1
+    return model
 
 
 def state(model):
     """All that a refusal must leave as it was."""
     return [
-        (x.shape, x.is_distributed, x._is_initialized() and (str(x.place), x.numpy().tobytes()))
+        (x.shape, is_shard(x), x._is_initialized() and (str(x.place), x.numpy().tobytes()))
         for x in (*model.parameters(), *model.buffers())
     ]
 
@@ -33,7 +46,7 @@ def state(model):
 @pytest.mark.on(1, 3, "device1", "device2")
 @either_place
 def test_a_model_gets_its_shards_from_a_folder(place, folder):
-    tp.nn.save_pretrained(twin := randomised(Llama(blocks=1, extras=True)), folder)
+    tp.nn.save_pretrained(twin := trained(extras=True), folder)
     model = tp.parallelize(built(place, extras=True), weights=folder)
     assert {str(x.place) for x in (*model.parameters(), *model.buffers())} == {str(batch().place)}
     assert_same_weights(model, twin)
@@ -43,19 +56,42 @@ def test_a_model_gets_its_shards_from_a_folder(place, folder):
 @pytest.mark.on(1, 2, "device2")
 @either_place
 def test_without_a_folder_the_values_are_the_first_ranks_own(place, group):
-    paddle.seed(3)
-    expected = dense_arrays(Llama(blocks=1) if place == "lazy" else built(place))
+    expected = dense_arrays(built("device" if place == "lazy" else place))
     model = built(place)
     if place == "host" and group and group.rank:
-        randomised(model)
+        randomised(model)  # which also takes them to the device
     tp.parallelize(model)
     np.testing.assert_equal(dense_arrays(model), expected)
     assert {str(x.place) for x in model.parameters()} == {str(batch().place)}
 
 
+@pytest.mark.on("device2")
+def test_gradients_leave_the_host_with_their_parameters():
+    model, twin = built("host"), built("host")
+    with on_device("cpu"):
+        for each in (model, twin):
+            each(batch(), batch()).backward()
+    assert_same_gradients(tp.parallelize(model), twin)
+    assert {str(x.grad.place) for x in model.parameters()} == {str(batch().place)}
+
+
+@pytest.mark.on(2)
+def test_a_lazy_bfloat16_model_gets_rounded_weights(folder):
+    tp.nn.save_pretrained(twin := trained(), folder)
+    paddle.set_default_dtype("bfloat16")
+    try:
+        model = built("lazy")
+    finally:
+        paddle.set_default_dtype("float32")
+    found = tp.nn.dense_state_dict(tp.parallelize(model, weights=folder, verify=False))
+    for name, x in twin.named_parameters():
+        rounded = x.numpy().astype(ml_dtypes.bfloat16)
+        assert found[name].numpy().tobytes() == rounded.tobytes(), name
+
+
 @pytest.mark.on(2)
 def test_adapters_that_the_folder_lacks_run_their_initializers(folder):
-    twin = randomised(Llama(blocks=1, extras=True))
+    twin = trained(extras=True)
     for name in twin.state_dict():
         if name[-2:] in (".a", ".b"):
             delattr(dict(twin.named_sublayers())[name[:-2]], name[-1])
@@ -74,15 +110,17 @@ def test_a_refusal_changes_nothing(place, folder, group, monkeypatch):
             raise ValueError(f"cannot read {name}")
         return stock(self, name, boxes)
 
-    tp.nn.save_pretrained(twin := randomised(Llama(blocks=1)), folder / "right")
+    tp.nn.save_pretrained(twin := trained(), folder / "right")
     tp.nn.save_pretrained(twin, folder / "wrong", rename={"norm.weight": "other"})
-    model = Llama(blocks=1) if place == "device" else built(place)
+    model = built(place)
     before, stock = state(model), WeightFiles.read
     with pytest.raises(ValueError, match=r"lacks 1 .*norm\.weight"):
         tp.parallelize(model, weights=folder / "wrong")
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="cannot read"):
         patch.setattr(WeightFiles, "read", read)
         tp.parallelize(model, weights=folder / "right")
+    with pytest.raises(ValueError, match="Which parameters are lazy"):
+        tp.parallelize(built("lazy" if group.rank else "device"))
     with pytest.raises(ValueError, match="Whether there are weights"):
         tp.parallelize(model, weights=folder / "right" if group.rank else None)
     with pytest.raises(ValueError, match="dense model fails on example"):

@@ -6,6 +6,7 @@ from functools import partial
 
 import paddle
 import pytest
+from paddleformers.peft import LoRAConfig, LoRAModel
 from safetensors.numpy import load_file
 
 import paddle_tp as tp
@@ -26,8 +27,12 @@ def lazy(family, name, folder):
 
 @pytest.mark.on(3)
 def test_tiny_models_go_through_training_and_back(folder):
+    def with_lora(path):
+        config = LoRAConfig(target_modules=[".*_proj"], r=2, lora_alpha=4, dtype="float32")
+        return LoRAModel(lazy("llama", "LlamaForCausalLM", path), config)
+
     builders = [
-        ("Llama", partial(lazy, "llama", "LlamaForCausalLM")),
+        ("Llama", with_lora),
         ("Qwen2", partial(lazy, "qwen2", "Qwen2ForCausalLMDeprecated")),
         ("Qwen3", partial(lazy, "qwen3", "Qwen3ForCausalLMDeprecated")),
     ]

@@ -1,16 +1,19 @@
 """PaddleNLP's ways to save and load, on split models."""
 
+import numpy as np
 import paddle
 import pytest
+from paddlenlp import peft
 from paddlenlp import trainer as library
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.transformers import LlamaForCausalLM
 
 import paddle_tp as tp
 from paddle_tp.comm import roll_call
+from support.steps import VOCAB, randomise
 from support.tiny import tiny
-from support.trainers import assert_resumes, assert_same_weights, trainer_of
-from support.training import from_all
+from support.trainers import assert_resumes, assert_same_weights, dense_arrays, trainer_of
+from support.training import from_all, on_first_rank
 
 pytestmark = pytest.mark.on(2)
 SETTINGS = {"num_hidden_layers": 1, "fuse_attention_qkv": True, "fuse_attention_ffn": True}
@@ -39,6 +42,35 @@ def test_the_trainer_resumes_exactly_and_then_saves_the_dense_model(unified, lor
         else:
             loaded = LlamaForCausalLM.from_pretrained(path)
         assert_same_weights(loaded, trainer.model)
+
+
+def test_the_trainer_resumes_and_saves_a_model_of_no_library(folder):
+    class Plain(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = tp.nn.VocabParallelEmbedding(VOCAB, 4)
+            self.head = tp.nn.ColumnParallelLinear(4, VOCAB, has_bias=True, gather_output=True)
+
+        def forward(self, input_ids, labels):
+            return paddle.nn.functional.cross_entropy(self.head(self.table(input_ids)), labels)
+
+    trainer = assert_resumes(library, Plain, folder, **SPLIT)
+    trainer.save_model(str(folder / "saved"))
+    saved = paddle.load(str(folder / "saved" / "model_state.pdparams"), return_numpy=True)
+    np.testing.assert_equal(dict(saved), dense_arrays(trainer.model))
+
+
+@pytest.mark.parametrize("kind", ["LoKr", "VeRA"])
+def test_other_adapters_are_saved_dense(kind, folder):
+    on_first_rank(lambda: dense().config.save_pretrained(str(folder)))
+    lokr = {"lokr_dim": 2, "base_model_name_or_path": str(folder)}
+    options = {"r": 2} if kind == "VeRA" else lokr
+    config = getattr(peft, f"{kind}Config")(target_modules=[".*_proj"], dtype="float32", **options)
+    model = randomise(getattr(peft, f"{kind}Model")(dense(), config))
+    expected = {name: x.numpy() for name, x in model.get_trainable_state_dict().items()}
+    tp.parallelize(model).save_pretrained(str(folder))
+    (path,) = folder.glob("*.pdparams")
+    np.testing.assert_equal(dict(paddle.load(str(path), return_numpy=True)), expected)
 
 
 def test_an_option_that_would_lose_shards_is_refused_before_training(folder):
