@@ -155,7 +155,7 @@ def paddle_training(shape: Shape) -> Training:
     paddle.seed(0)
     model, batch = llama(shape, parts), tuple(map(paddle.to_tensor, shape.ids_and_labels()))
     if RANKS > 1:
-        tp.parallelize(model, sequence_parallel=True)
+        tp.parallelize(model, sequence_parallel=True, example=batch)
     optimizer = paddle.optimizer.AdamW(1e-5, parameters=model.parameters())
 
     def step() -> None:

@@ -41,7 +41,8 @@ def job(settings: Mapping[str, Any], report: Callable[[Any], None]) -> None:
     for work in [split] + [step] * 3 * settings["options"]["verify"]:
         start = time.perf_counter()
         work()
-        report([work.__name__, time.perf_counter() - start, (memory.peak() - before) / MIB])
+        seconds = time.perf_counter() - start
+        report({"work": work.__name__, "seconds": seconds, "peak": memory.peak() - before})
 
 
 def main() -> None:
@@ -66,9 +67,9 @@ def main() -> None:
         )
         names = {"split": f"`parallelize`, verify={verify}", "step": f"A step of {TOKENS} tokens"}
         for key, name in names.items():
-            if own := [event for event in events if event[0] == key]:
-                seconds, peak = min(x[1] for x in own), max(x[2] for x in own)
-                rows.append([name, f"{seconds:.1f}", f"{peak:.0f}"])
+            if own := [event for event in events if event["work"] == key]:
+                seconds, peak = min(x["seconds"] for x in own), max(x["peak"] for x in own)
+                rows.append([name, f"{seconds:.1f}", f"{peak / MIB:.0f}"])
     print(markdown(rows))
 
 

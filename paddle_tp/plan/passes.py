@@ -263,8 +263,11 @@ class Outcome:
 class LayerTrial:
     """One unit or block, on the inputs that it got in the reference pass."""
 
-    def __init__(self, model: SplitModel, part: Any, inputs: Inputs, stand_ins: StandIns) -> None:
-        self.model, self.part, self.stand_ins = model, part, stand_ins
+    def __init__(
+        self, model: SplitModel, part: Any, inputs: Inputs, stand_ins: StandIns, twin: Any = None
+    ) -> None:
+        """`twin` is a layer of its kind that has passed, and answers for evaluation mode."""
+        self.model, self.part, self.stand_ins, self.twin = model, part, stand_ins, twin
         self.group: Any = tensor_parallel_group()
         self.inputs = inputs
 
@@ -333,7 +336,7 @@ class LayerTrial:
             shards[id(x)] = leaf(
                 (placement.take(value) if placement else value).clone(), True, placement
             )
-        by_head: set[str] = set()
+        by_head = set(self.twin.split.by_head if self.twin else ())
 
         def run(split: bool, training: bool | None, backward: bool) -> Outcome:
             attends = unit.split.heads is not None
@@ -357,6 +360,12 @@ class LayerTrial:
                 del actual.results[label], expected.results[label]
             return labels
 
+        def evaluate() -> Problem | None:
+            expected, actual = (run(split, False, backward=False) for split in (False, True))
+            by_head.update(without_heads(actual, expected))
+            comparison = Comparison(self.stand_ins.tolerance)
+            return self._compared(actual, expected, comparison, ", in evaluation mode,")
+
         def work() -> Problem | None:
             heads = {
                 name: narrow(dense[id(x)].detach(), 0, 0, 1).clone()
@@ -364,12 +373,7 @@ class LayerTrial:
                 if name in unit.split.cuts
             }
             # A pass without backward comes first, since most wrong guesses fail there.
-            expected = run(False, False, backward=False)
-            actual = run(True, False, backward=False)
-            by_head.update(without_heads(actual, expected))
-            in_evaluation = self._compared(
-                actual, expected, Comparison(self.stand_ins.tolerance), ", in evaluation mode,"
-            )
+            in_evaluation = None if self.twin else evaluate()
             expected = run(False, training, backward=True)
             changes = Comparison(1e-30)
             for name, before in heads.items():
@@ -398,8 +402,13 @@ class LayerTrial:
             return problem
         labels = {label for own in share_objects(sorted(by_head), self.group) for label in own}
         unit.split = replace(unit.split, by_head=frozenset(labels))
-        unit.plain = False
-        if self.model.lists and len(unit.split.rows) == 1 and unit.split.step == 1:
+        unit.plain = bool(self.twin and self.twin.plain)
+        if (
+            not self.twin
+            and self.model.lists
+            and len(unit.split.rows) == 1
+            and unit.split.step == 1
+        ):
             unit.plain = not together(self.group, str(unit), lambda: self._not_plain(shards))
         return None
 
@@ -442,8 +451,8 @@ class LayerTrial:
                 )
             if not block.can_slice(tensors, hidden, Tokens(self.group, *hidden.shape[:2])):
                 return Problem(f"another input of {block} has the shape of a slice of the tokens")
-            problems = []
-            for mode, backward in ((training, lambda label, x: False), (False, None)):
+            problems, modes = [], [(training, lambda label, x: False), (False, None)]
+            for mode, backward in modes[: 1 if self.twin else 2]:
                 comparison = Comparison(self.stand_ins.tolerance, "that on whole tokens")
                 whole = Boundaries(Comparison(1), shared=False)
                 outcomes = []
@@ -452,6 +461,6 @@ class LayerTrial:
                     with swapped(block, sliced=sliced), swapped(block.blocks, joined=True):
                         outcomes.append(self._run(values, named, mode, backward, observer=observer))
                 problems.append(self._compared(outcomes[1], outcomes[0], comparison))
-            return problems[0] or problems[1]
+            return problems[0] or problems[-1]
 
         return together(self.group, f"{block}, on a slice of the tokens,", work)

@@ -259,7 +259,7 @@ class Comparison:
         elif actual.shape != expected.shape:
             found = f"{what} has the shape {list(actual.shape)}, not {list(expected.shape)}"
         else:
-            found = _squares(actual, expected) if actual.size else None
+            found = _squares(actual, expected, "gradient" not in what) if actual.size else None
         if found is not None:
             count = 1 if isinstance(found, str) else int(expected.size)
             self._rows.append((what, found, count, tolerance or self._tolerance))
@@ -290,10 +290,10 @@ class Comparison:
         return None
 
 
-def _squares(actual: Tensor, expected: Tensor) -> Tensor:
-    """The sums of the squares of their difference, and of `expected`."""
+def _squares(actual: Tensor, expected: Tensor, masked: bool) -> Tensor:
+    """The sums of the squares of their difference, and of `expected`. Masks leave infinities."""
     with without_amp(), paddle.no_grad():
         a, b = (cast(x.detach(), "float32").reshape([-1]) for x in (actual, expected))
-        if a.size <= 2**18:  # results may hold a mask's infinities; weight gradients do not
-            a, b = (paddle.nan_to_num(x, 1e14).clip(-1e15, 1e15) for x in (a, b))
+        if masked:
+            a, b = (x.masked_fill(x.isnan(), 1e14).clip(-1e15, 1e15) for x in (a, b))
         return paddle.stack([paddle.dot(x, x) for x in (a - b, b)])

@@ -25,6 +25,7 @@ from paddle.nn import Layer
 
 from paddle_tp._undo import swapped
 from paddle_tp.comm.groups import tensor_parallel_group
+from paddle_tp.fuse.patching import unrecorded
 from paddle_tp.plan.model import SplitModel
 from paddle_tp.plan.passes import LayerTrial, ModelTrial
 from paddle_tp.plan.scope import Inputs
@@ -104,12 +105,12 @@ class _Run:
         self.verifier, self.model, self.root = verifier, verifier.model, root
         self.allows, self.in_use = allows, in_use
         self.group: Any = tensor_parallel_group()
-        self.passed: dict[Any, Any] = {}  # by kind of layer: the `_key` of its latest right split
+        self.passed: dict[Any, Any] = {}  # by kind: the latest unit or block that has passed
 
     def verify(self, choices: Sequence[Inputs]) -> Problem | None:
         """With the first inputs that the dense model accepts. If none, returns why."""
         problem = None
-        with keeping_gradients(self.model.layer):
+        with keeping_gradients(self.model.layer), unrecorded(self.model.layer):
             self.stand_ins = StandIns(self.model.layer, self.group)
             for inputs in choices:
                 # A real call's inputs, such as a cache, may suit only the mode that it is in.
@@ -147,7 +148,8 @@ class _Run:
         """Give the unit the first of these splits that agrees with the dense layer."""
         options = [split for split in splits if self.allows(unit, split)]
         # Layers of one kind mostly end alike, but one odd layer must not pull the others down.
-        likely = self.passed.get(_kind(unit))
+        twin = self.passed.get(_kind(unit))
+        likely = _key(twin.split) if twin and twin is not unit else None
         first = [s for s in options if _key(s) == likely]
         options = [*options[: 1 if first and first[0].step != 1 else 0], *first, *options]
         problems: dict[Any, Problem] = {}
@@ -158,7 +160,7 @@ class _Run:
             if _key(split) in problems or wrong_maths:
                 continue
             unit.use(split)
-            trial = LayerTrial(self.model, unit, self.whole.calls[unit], self.stand_ins)
+            trial = self._trial(unit, twin if _key(split) == likely else None)
             with _dense([], self.model.lists):  # the unit may be a block too
                 problem = split.step and trial.unit(self.whole.training)
             if problem:
@@ -167,14 +169,18 @@ class _Run:
             if problems and (split.step != 1 or (splits[0].late and not split.late)):
                 unit.reason = unit.reason or _nearest(problems).text
                 unit.reason = [*problems.values()][-1].text if split.step is None else unit.reason
-            self.passed[_kind(unit)] = _key(split)
+            self.passed[_kind(unit)] = unit
             return
         raise self._refusal(_nearest(problems))
 
     def _slice(self, block: Block) -> None:
-        trial = LayerTrial(self.model, block, self.whole.calls[block], self.stand_ins)
-        if problem := trial.block(self.whole.training):
+        if problem := self._trial(block, self.passed.get(_kind(block))).block(self.whole.training):
             block.sliced, block.reason = False, problem.text
+        else:
+            self.passed[_kind(block)] = block
+
+    def _trial(self, part: Unit | Block, twin: Any) -> LayerTrial:
+        return LayerTrial(self.model, part, self.whole.calls[part], self.stand_ins, twin)
 
     def _find_culprits(self, units: list[Unit], problem: Problem) -> None:
         """Each layer is right by itself, but not the model. Bring them in, a kind at a time."""
@@ -228,8 +234,16 @@ class _Run:
         return error
 
 
-def _kind(unit: Unit) -> tuple[Any, ...]:
-    return pattern_of(unit.name), type(unit.layer)
+def _kind(part: Unit | Block) -> tuple[Any, ...]:
+    """Its classes and settings. Integers are left out, since a layer may know its position."""
+    layers = part.layer.sublayers(include_self=True)
+    settings = [
+        (key, value)
+        for layer in layers
+        for key, value in vars(layer).items()
+        if not key.startswith("_") and (value is None or type(value) in (bool, float))
+    ]
+    return type(part), pattern_of(part.name), *map(type, layers), *settings
 
 
 def _key(split: Split) -> tuple[Any, ...]:
