@@ -219,7 +219,7 @@ class Guesser:
             if (ranges := [features(column, packing) for column in columns]) in tried:
                 continue
             tried.append(ranges)
-            split = Split(1, "by heads", heads=(heads, *own.queries))
+            split = Split(1, "by heads", heads=(heads, own.queries[0], own.queries[1]))
             for column, pair in zip(columns, ranges, strict=True):
                 split |= self.linear(column, True, *pair, siblings=names)
             split |= self.linear(row, False, [counts.query_features(each) for each in shares])
@@ -256,7 +256,7 @@ class Guesser:
 
     def _resized(self, dense: HeadCounts, own: tuple[int, int]) -> dict[tuple[str, str], int]:
         """The attributes that count heads, with this rank's values."""
-        found = {}
+        found: dict[tuple[str, str], int] = {}
         for (layer, key), value in self._numbers().items():
             if key in _GROUP_SIZES:
                 found |= {(layer, key): own[0] // own[1]} if value == dense.per_group else {}
@@ -315,7 +315,8 @@ class Guesser:
         if len(stacks) < 2 or len({shape[0] for shape in stacks.values()}) > 1:
             return []
         down = next((key for key in stacks if _OUTPUT.search(key[len(self.name) :])), [*stacks][-1])
-        ups, found = {key: shape for key, shape in stacks.items() if key != down}, []
+        ups = {key: shape for key, shape in stacks.items() if key != down}
+        found: list[Split] = []
         for first, second, interleaved in itertools.product((1, 2), (2, 1), (False, True)):
             inner, hidden = stacks[down][first], stacks[down][3 - first]
             if inner < self.group.nranks or any(

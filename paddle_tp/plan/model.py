@@ -97,7 +97,8 @@ class SplitModel:
         for layer in (layer for name, layer in layers.items() if name in holders):
             if _WRAPPERS not in vars(layer) and type(layer).forward is not Layer.forward:
                 self._wrap(layer, _unchanged)
-            for method, assigns in _methods_that_read(type(layer), frozenset(shards)):
+            cls: Any = type(layer)
+            for method, assigns in _methods_that_read(cls, frozenset(shards)):
                 self._wrap(layer, functools.partial(_with_dense_weights, assigns), method)
 
     def _wrap(self, layer: Layer, around: Function, name: str = "forward") -> None:
@@ -235,7 +236,7 @@ def _remove_tables(model: Layer) -> None:
 
 
 @functools.cache
-def _methods_that_read(cls: Any, names: frozenset[str]) -> list[tuple[str, bool]]:
+def _methods_that_read(cls: type, names: frozenset[str]) -> list[tuple[str, bool]]:
     """Those whose code reads one of these attributes, and whether it assigns one too."""
     found = []
     for name in set(dir(cls)) - set(dir(Layer)):
