@@ -1,10 +1,13 @@
 """The settings of Paddle's own layers."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
 
 PARAMETER_TABLE, BUFFER_TABLE = "_parameters", "_buffers"
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_post_hooks")
 
 
 def to_param_attr(attr: Any) -> paddle.ParamAttr:
@@ -42,8 +45,22 @@ def children_of(layer: paddle.nn.Layer) -> dict[str, Any]:
     return vars(layer)["_sub_layers"]
 
 
-def has_forward_hooks(layer: paddle.nn.Layer) -> bool:
-    return bool(layer._forward_post_hooks)
+def forward_hooks(layer: paddle.nn.Layer) -> dict[int, Any]:
+    """Those before and after `forward`, by numbers that no other hook has."""
+    return {key: hook for name in _HOOK_TABLES for key, hook in vars(layer)[name].items()}
+
+
+@contextmanager
+def only_hooks(model: paddle.nn.Layer, keys: Collection[int]) -> Iterator[None]:
+    """In this block, the model's other `forward_hooks` do not run."""
+    tables = [(vars(x), n, vars(x)[n]) for x in model.sublayers(True) for n in _HOOK_TABLES]
+    try:
+        for state, name, hooks in tables:
+            state[name] = type(hooks)((key, hook) for key, hook in hooks.items() if key in keys)
+        yield
+    finally:
+        for state, name, hooks in tables:
+            state[name] = hooks
 
 
 def embedding_extras(layer: paddle.nn.Embedding) -> list[str]:

@@ -2,7 +2,6 @@
 
 import os
 import random
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -23,7 +22,7 @@ from paddle_tp.fuse.patching import fuse_by_default, fusion_of, unfuse_default
 from paddle_tp.nn.norm import LayerNorm, RMSNorm
 from paddle_tp.plan.match import Matcher
 from paddle_tp.plan.model import RECORD, SplitModel
-from paddle_tp.plan.reports import report
+from paddle_tp.plan.reports import warn_once
 from paddle_tp.plan.scope import apply_overrides
 from paddle_tp.plan.sequence import Blocks
 from paddle_tp.plan.shard import Unit
@@ -35,7 +34,6 @@ from paddle_tp.state.libraries import adapt_saving
 from paddle_tp.state.spread import watch
 
 Model = TypeVar("Model", bound=Layer)
-_MUCH = 0.3  # of the weights, if they stay whole
 
 
 @entry_point
@@ -136,7 +134,7 @@ def parallelize(
     split.notes += matcher.notes
     if sequence_parallel and not lists:
         split.notes.append("No tokens are sliced, since it has no list of blocks.")
-    _warn_once(model, guess)
+    warn_once(split, guess)
     return model
 
 
@@ -181,19 +179,6 @@ def _slice_only_known_blocks(split: SplitModel) -> None:
         if unknown or any("expert" in name for name in inner):
             block.sliced, block.reason = False, "it has layers that no style covers"
     split.mark_sliced_units()
-
-
-def _warn_once(model: Layer, guessed: bool) -> None:
-    found = report(model)
-    remarks = found.remarks
-    if guessed and found.whole_share > _MUCH:
-        remarks.append(f"{found.whole_share:.0%} of its weights stay whole on every rank.")
-    if remarks:
-        warnings.warn(
-            f"parallelize has split this {type(model).__name__} rightly, but not in the fastest "
-            "way. See paddle_tp.plan.report(model).\n" + "\n".join(remarks),
-            stacklevel=4,
-        )
 
 
 def _check_arguments(model: Any, example: Any, verify: bool) -> None:

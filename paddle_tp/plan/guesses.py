@@ -379,9 +379,11 @@ class Guesser:
         inner = [slot for slot in sizes if slot in asked or not _HIDDEN.match(slot[1])]
         numbers = {**sizes, **counts}
         resizings = _distinct([*counts, *asked], [*counts, *inner], [*counts, *sizes], asked)
-        for slots, keys in itertools.product(resizings, _distinct(sure, [], [*picks])):
+        for slots, keys in itertools.product(resizings, _distinct([], sure, [*picks])):
             attributes = {slot: numbers[slot] for slot in slots}
-            yield replace(split, picks={key: picks[key] for key in keys}, attributes=attributes)
+            hunches = frozenset([*keys, *slots]).difference(counts, asked)
+            chosen = {key: picks[key] for key in keys}
+            yield replace(split, picks=chosen, attributes=attributes, hunches=hunches)
 
     def _numbers(self) -> dict[tuple[str, str], int]:
         return {

@@ -438,7 +438,7 @@ class Matcher:
                 )
         else:
             guesses = [self._single(guesser, find(""), style)]
-        return guesses if verify else [replace(guesses[0], picks={})]
+        return guesses if verify else [guesses[0]]
 
     def _single(self, guesser: Guesser, linear: Linear, style: Any) -> Split:
         by_outputs = isinstance(style, Columns)

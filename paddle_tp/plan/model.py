@@ -1,40 +1,35 @@
 """A parallelized model: its units and blocks, and the wrappers through which calls enter them."""
 
-import dis
 import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
-import paddle
-from paddle import Tensor
 from paddle.nn import Layer
-from paddle.nn.initializer import Constant
 
 from paddle_tp._paddle.layers import (
     BUFFER_TABLE,
     PARAMETER_TABLE,
     buffer_table,
     children_of,
-    exchange_data,
+    forward_hooks,
     parameter_table,
 )
 from paddle_tp._paddle.modes import entry_point, in_static_graph
-from paddle_tp._paddle.tensors import to_host
 from paddle_tp._undo import UndoLog
+from paddle_tp.comm.agreement import Agreement, share_objects
 from paddle_tp.comm.groups import tensor_parallel_group
-from paddle_tp.comm.placement import Placement
 from paddle_tp.comm.random_streams import Stream
-from paddle_tp.ops.matmul import widen
+from paddle_tp.comm.unchecked import is_unchecked
+from paddle_tp.plan.methods import methods_that_read, with_dense_weights
 from paddle_tp.plan.scope import (
     Cache,
     Scope,
     Table,
     current_scope,
     entered,
-    gathered,
     shard_placement,
 )
 from paddle_tp.plan.sequence import Block, Blocks
@@ -60,6 +55,7 @@ class SplitModel:
         self.log = UndoLog()
         self.verifier: Any = None
         self.notes: list[str] = []  # for the report
+        self.has_warned = False
 
     @property
     def blocks(self) -> list[Block]:
@@ -94,12 +90,17 @@ class SplitModel:
             for block in blocks.blocks:
                 self._wrap(block.layer, block.forward)
             self._wrap(blocks.layer, blocks.forward)
-        for layer in (layer for name, layer in layers.items() if name in holders):
-            if _WRAPPERS not in vars(layer) and type(layer).forward is not Layer.forward:
+        inner = {name for unit in self.units for name in unit.layers}
+        for name in filter((holders | inner).__contains__, layers):
+            cls: Any = type(layer := layers[name])
+            if (
+                name in holders
+                and _WRAPPERS not in vars(layer)
+                and cls.forward is not Layer.forward
+            ):
                 self._wrap(layer, _unchanged)
-            cls: Any = type(layer)
-            for method, assigns in _methods_that_read(cls, frozenset(shards)):
-                self._wrap(layer, functools.partial(_with_dense_weights, assigns), method)
+            for method, assigns in methods_that_read(cls, frozenset(shards)):
+                self._wrap(layer, functools.partial(with_dense_weights, assigns), method)
 
     def _wrap(self, layer: Layer, around: Function, name: str = "forward") -> None:
         """Make a method call `around(stock, *args, **kwargs)`.
@@ -129,11 +130,25 @@ class SplitModel:
         self._check()
         if self.verifier is not None:
             self.verifier.before_call(layer, (args, kwargs))
-        with self.scope():
+        with self.scope(hooked=self._hooked()):
             output = run(*args, **kwargs)
         if self.verifier is not None:
             self.verifier.after_call(layer, (args, kwargs))
         return output
+
+    def _hooked(self) -> dict[str, bool]:
+        """For `Scope.hooked`. One small exchange, since a hook may be on one rank only."""
+        if not self.lists:
+            return {}
+        own, group = [], tensor_parallel_group()
+        for block in self.blocks:
+            if found := [layer for layer in _walk(block.layer) if _has_users_hook(layer)]:
+                own.append((block.name, found != [block.layer]))
+        with Agreement(group, "a parallelized model", skippable=True) as agreement:
+            agreement.tell(len(own))
+        if any(count for (count,) in agreement.told) and not is_unchecked():
+            own = [tuple(pair) for each in share_objects(own, group) for pair in each]
+        return dict(sorted(own))
 
     def _check(self) -> None:
         """Other code may have changed the model since its last call."""
@@ -146,7 +161,13 @@ class SplitModel:
             if (not unit.split.roles and not unit.split.local) or id(unit.layer) not in present:
                 continue  # it is right with any weights, or gone
             parameters = unit.parameters()
-            changed = [name for name in unit.split.roles if id(unit.layers[name]) not in present]
+            changed = [
+                name
+                for name in unit.split.roles
+                for parent, _, key in [name.rpartition(".")]
+                if parent in unit.layers
+                and children_of(unit.layers[parent]).get(key) is not unit.layers[name]
+            ]
             changed += [
                 name
                 for name, placement in unit.split.cuts.items()
@@ -180,6 +201,11 @@ def _walk(layer: Layer) -> Iterator[Layer]:
             seen.add(id(layer))
             stack += children_of(layer).values()
             yield layer
+
+
+def _has_users_hook(layer: Layer) -> bool:
+    modules = (getattr(hook, "__module__", "") or "" for hook in forward_hooks(layer).values())
+    return any(module.partition(".")[0] not in ("paddle", "paddle_tp") for module in modules)
 
 
 def _unchanged(stock: Function, *args: Any, **kwargs: Any) -> Any:
@@ -230,51 +256,3 @@ def _remove_tables(model: Layer) -> None:
     for layer in _walk(model):
         for name in (PARAMETER_TABLE, BUFFER_TABLE):
             vars(layer)[name] = OrderedDict(vars(layer)[name].items())
-
-
-# A model's other methods, such as `resize_token_embeddings`, see dense weights too.
-
-
-@functools.cache
-def _methods_that_read(cls: type, names: frozenset[str]) -> list[tuple[str, bool]]:
-    """Those whose code reads one of these attributes, and whether it assigns one too."""
-    found = []
-    for name in set(dir(cls)) - set(dir(Layer)):
-        if isinstance(function := inspect.getattr_static(cls, name, None), FunctionType):
-            code = inspect.unwrap(function).__code__
-            if names.intersection(code.co_names):
-                uses = {each.opname for each in dis.get_instructions(code) if each.argval in names}
-                found += [(name, "STORE_ATTR" in uses)] if "LOAD_ATTR" in uses else []
-    return sorted(found)
-
-
-def _with_dense_weights(
-    assigns: bool, model: SplitModel, stock: Function, args: Any, kwargs: Any
-) -> Any:
-    """What the method writes into a gathered weight goes back into the shard."""
-    seen: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # the dense weight, the shard, its values
-
-    def gather(shard: Tensor, placement: Placement) -> Tensor:
-        if id(shard) not in seen:
-            dense = gathered(shard, placement)
-            if assigns:  # only a Parameter can be assigned to another layer
-                values, dense = dense, paddle.create_parameter([1], shard.dtype, attr=Constant())
-                exchange_data(dense, values)
-                dense.trainable = shard.trainable
-            seen[id(shard)] = dense, shard, shard.detach().clone()
-        return seen[id(shard)][0]
-
-    with model.scope(gather=gather, in_forward=False):
-        result = stock(*args, **kwargs)
-    shards = {id(dense): shard for dense, shard, _ in seen.values()}
-    for layer in _walk(model.layer) if assigns else ():
-        table = parameter_table(layer)
-        table.update({key: shards[id(x)] for key, x in table.items() if id(x) in shards})
-    for dense, shard, before in seen.values():
-        placement: Any = shard_placement(shard)
-        if tuple(dense.shape) != placement.dense_shape:
-            raise RuntimeError(f"{stock.__name__} reshapes a weight. Call it before parallelize.")
-        own = placement.take(dense.detach())
-        if not to_host(paddle.equal_all(widen(own), widen(before))):
-            shard.set_value(own)
-    return result

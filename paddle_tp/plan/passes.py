@@ -1,11 +1,13 @@
 """The runs that verification compares: of one layer, and of the whole model."""
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer
@@ -13,12 +15,12 @@ from paddle.nn import Layer
 from paddle_tp._paddle.autograd import custom_gradient
 from paddle_tp._paddle.layers import exchange_data
 from paddle_tp._paddle.modes import dtype_name
-from paddle_tp._paddle.tensors import cast, computable, narrow, to_host
+from paddle_tp._paddle.tensors import cast, computable, narrow, to_host, to_host_together
 from paddle_tp._undo import swapped
 from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import share_objects
 from paddle_tp.comm.groups import tensor_parallel_group
-from paddle_tp.comm.random_streams import draw_seed
+from paddle_tp.comm.random_streams import draw_seed, snapshot
 from paddle_tp.fuse.patching import unfused, unrecorded
 from paddle_tp.ops.matmul import widen
 from paddle_tp.plan.model import SplitModel
@@ -31,7 +33,7 @@ from paddle_tp.plan.scope import (
     shard_placement,
     substitute,
 )
-from paddle_tp.plan.sequence import Block
+from paddle_tp.plan.sequence import Block, Blocks
 from paddle_tp.plan.shard import Unit
 from paddle_tp.plan.split import describe
 from paddle_tp.plan.trials import (
@@ -93,6 +95,12 @@ class Boundaries:
             if x.shape == known.shape and x.dtype == known.dtype and x.size:
                 exchange_data(x, known.clone())
 
+    def not_finite(self) -> Problem | None:
+        """Any split would seem right on such values."""
+        finite = [widen(x[0]).isfinite().all().astype("int32") for x in self.values.values()]
+        flags = zip(self.values, to_host_together(finite), strict=True)
+        return next((Problem(f"{what} is not finite") for what, flag in flags if not flag), None)
+
 
 class ModelTrial:
     """The model on one set of inputs."""
@@ -106,6 +114,7 @@ class ModelTrial:
         self.name = describe("", root)
         self.calls: dict[Any, Inputs] = {}  # the inputs of each unit's and block's first call
         self.misread: Problem | None = None
+        self.drawing: set[Blocks] = set()  # the lists between whose blocks random numbers are drawn
 
     def _run(self, values: Mapping[int, Tensor], then: Callable[..., Any], **scope: Any) -> Any:
         """`then(results)` runs while the stand-ins are still in place."""
@@ -120,12 +129,16 @@ class ModelTrial:
         """Returns why the dense model fails. All units must be dense, and all blocks whole."""
         self.boundaries = Boundaries(self._between_ranks())
         values = self.stand_ins.of(self.model.layer, shards=True, wholes=False)
+        draws: dict[Blocks, Any] = {}
 
         def observe(part: Any, run: Callable[[Inputs], Any], inputs: Inputs) -> Any:
             if self.boundaries.running and part not in self.calls:
                 self.calls[part] = copied(inputs, like)
             if isinstance(part, Block):
-                return run(inputs)
+                if draws.setdefault(part.blocks, now := _next_draws()) != now:
+                    self.drawing.add(part.blocks)
+                output, draws[part.blocks] = run(inputs), _next_draws()
+                return output
             return self.boundaries(part, lambda inputs: _without_graph(run, inputs), inputs)
 
         def finish(results: dict[str, Tensor]) -> None:
@@ -136,9 +149,11 @@ class ModelTrial:
         def gather(shard: Tensor, placement: Any) -> Tensor:
             return placement.join(shard.detach())
 
-        def work() -> None:
+        def work() -> Problem | None:
             with unfused(self.model.layer):
                 self._run(values, finish, observer=observe, gather=gather, dropout=False)
+            self.stand_ins.find_state(self.model.layer, values)
+            return self.boundaries.not_finite()
 
         def check() -> Problem | None:
             for name, x in self.model.layer.named_parameters():
@@ -235,6 +250,13 @@ class ModelTrial:
         return comparison.problem()
 
 
+def _next_draws() -> tuple[float, ...]:
+    restore = snapshot()
+    draws = draw_seed(), random.random(), np.random.rand()
+    restore()
+    return draws
+
+
 def _without_graph(run: Callable[[Inputs], Any], inputs: Inputs) -> Any:
     """Its results seem to depend on its inputs, but keep no gathered weight alive."""
     with paddle.no_grad():
@@ -304,6 +326,8 @@ class LayerTrial:
                 backward_from({n: x for n, x in outcome.results.items() if not skipped(n, x)})
                 outcome.gradients = {n: values[id(x)].grad for n, x in named.items()}
                 outcome.gradients |= {n: x.grad for n, x in sources.items()}
+                state = self.stand_ins.state
+                outcome.results |= {n: values[id(x)] for n, x in named.items() if id(x) in state}
         return outcome
 
     def _compared(
@@ -332,10 +356,11 @@ class LayerTrial:
                 if self.group.rank % 2:
                     value = cast(computable(value) * 0.5, dtype_name(value))
                 value = placement.join(value)
-            dense[id(x)] = leaf(value, True)
-            shards[id(x)] = leaf(
-                (placement.take(value) if placement else value).clone(), True, placement
+            trains, own = (
+                id(x) not in self.stand_ins.state,
+                placement.take(value) if placement else value,
             )
+            dense[id(x)], shards[id(x)] = leaf(value, trains), leaf(own.clone(), trains, placement)
         by_head = set(self.twin.split.by_head if self.twin else ())
 
         def run(split: bool, training: bool | None, backward: bool) -> Outcome:
@@ -393,7 +418,8 @@ class LayerTrial:
             problem = self._compared(actual, expected, Comparison(self.stand_ins.tolerance))
             if problem is not None and not problem.in_backward:
                 return problem
-            unused = [n for n in named if n not in unit.split.cuts and actual.gradients[n] is None]
+            wholes = [n for n in named if n not in unit.split.cuts and n not in actual.results]
+            unused = [name for name in wholes if actual.gradients[name] is None]
             if unused and unit.split.direct and unit.split.rows and not unit.surrounds:
                 problem = problem or Problem(f"{unused[0]} is unused, and may lie anywhere", True)
             return in_evaluation or problem

@@ -1,6 +1,7 @@
 """What `parallelize` has done to a model, for its user to read."""
 
 import math
+import warnings
 from collections import Counter
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from paddle_tp._paddle.wrappers import wrapper_chain
 from paddle_tp.plan.model import RECORD, SplitModel
 from paddle_tp.plan.scope import shard_placement
 from paddle_tp.plan.split import pattern_of
+
+_MUCH = 0.3  # of the weights, if they stay whole
 
 
 @dataclass(frozen=True)
@@ -111,3 +114,17 @@ def report(model: Layer) -> Report:
         tuple(block.name for block in blocks),
         tuple(notes),
     )
+
+
+def warn_once(split: SplitModel, guessed: bool) -> None:
+    found = report(split.layer)
+    remarks = found.remarks
+    if guessed and found.whole_share > _MUCH:
+        remarks.append(f"{found.whole_share:.0%} of its weights stay whole on every rank.")
+    if remarks and not split.has_warned:
+        split.has_warned = True
+        warnings.warn(
+            f"parallelize has split this {type(split.layer).__name__} rightly, but not in the "
+            "fastest way. See paddle_tp.plan.report(model).\n" + "\n".join(remarks),
+            stacklevel=4,
+        )

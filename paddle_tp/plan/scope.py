@@ -68,6 +68,8 @@ class Scope:
     cache: Cache = field(default_factory=Cache)
     by_head: WeakValueDictionary[Any, Tensor] = field(default_factory=WeakValueDictionary)
     trunks: dict[Any, Any] = field(default_factory=dict)  # the running call of each list of blocks
+    # The blocks that have hooks, which must see whole tokens, and whether any is on a sublayer.
+    hooked: dict[str, bool] = field(default_factory=dict)
     tokens: Tokens | None = None  # if the activations here are slices
     split: Split = field(default_factory=Split)  # that of the running layer
     local: frozenset[str] = frozenset()  # the shards that are seen as they are

@@ -1,6 +1,7 @@
 """Sequence parallelism: in a model's blocks, each rank works on its own slice of the tokens."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,8 +43,8 @@ class Trunk:
 class Block:
     """One of a list's blocks. Unless it is `sliced`, it gets whole tokens, for `reason`."""
 
-    def __init__(self, name: str, layer: Layer, blocks: "Blocks", last: bool) -> None:
-        self.name, self.layer, self.blocks, self.last = name, layer, blocks, last
+    def __init__(self, name: str, layer: Layer, blocks: "Blocks", following: str | None) -> None:
+        self.name, self.layer, self.blocks, self.following = name, layer, blocks, following
         self.sliced, self.reason = True, ""
         self.verified = self.reached = False
 
@@ -68,7 +69,8 @@ class Block:
         tokens, is_slice = self._tokens(hidden, trunk)
         if hidden is None or tokens is None:
             return stock(*inputs[0], **inputs[1])
-        sliced, replacements = self.sliced and self.can_slice(tensors, hidden, tokens), {}
+        sliced, replacements = self.sliced and not outer.hooked.get(self.name), {}
+        sliced = sliced and self.can_slice(tensors, hidden, tokens)
         if sliced != is_slice:
             replacements[id(hidden)] = _converted(hidden, tokens, sliced)
         for x in tensors if sliced else ():  # it meets only this rank's tokens
@@ -83,7 +85,8 @@ class Block:
                 f"but gave the shapes {[list(x.shape) for x in (y, *others)]}. {_WAY_OUT}"
             )
         fits = sliced or list(y.shape[:-1]) == [tokens.batch, tokens.length]
-        hands_on = trunk is not None and trunk.tokens == tokens and not self.last and fits
+        unseen = self.following is not None and not {self.name, self.following} & set(outer.hooked)
+        hands_on = trunk is not None and trunk.tokens == tokens and unseen and fits
         result = y if hands_on == sliced else _converted(y, tokens, hands_on)
         if trunk is not None and trunk.running:
             trunk.pending = _state(result) if hands_on else None
@@ -129,8 +132,9 @@ class Blocks:
         self.name, self.layer = name, layer
         self.joined, self.reason = False, ""
         self.blocks = [
-            Block(name, layer, self, index == len(blocks) - 1)
-            for index, (name, layer) in enumerate(blocks.items())
+            Block(name, blocks[name], self, following)
+            for name, following in itertools.pairwise([*blocks, None])
+            if name is not None
         ]
 
     def forward(self, stock: Function, *args: Any, **kwargs: Any) -> Any:

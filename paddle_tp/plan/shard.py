@@ -15,7 +15,6 @@ from paddle_tp._paddle.autograd import needs_gradient
 from paddle_tp._paddle.layers import (
     exchange_data,
     exchange_gradient,
-    has_forward_hooks,
     parameter_table,
 )
 from paddle_tp._undo import UndoLog
@@ -68,6 +67,7 @@ class Unit:
         self.surrounds, self.plain, self.in_sliced_block = surrounds, False, False
         self.verified = self.reached = False
         self.resized = UndoLog()
+        self.heads_first: set[str] = set()  # its arguments of [heads, time, time]
 
     def __str__(self) -> str:
         return describe(self.name, self.layer)
@@ -119,11 +119,9 @@ class Unit:
         heads = self._inputs_by_head(inputs, tensors)
         others = [x for x in tensors if id(x) not in heads and not is_by_head(x)]
         # A further input with a gradient may meet the split values anywhere.
-        several = len(split.rows) == 1 and sum(map(needs_gradient, others)) > 1
+        several = len(split.rows) == 1 and any(map(needs_gradient, others[1:]))
         mean = not split.direct or (several and not self.surrounds)
-        late = split.late or (
-            bool(slices) and self.plain and not has_forward_hooks(self.layers[split.rows[0]])
-        )
+        late = split.late or (bool(slices) and self.plain)
         replacements = {}
         for x in tensors:
             y, factor = x, 1 / group.nranks if mean else 1.0
@@ -160,12 +158,14 @@ class Unit:
         """The ids of masks and biases that hold all of the dense layer's heads."""
         if self.split.heads is None or len(tensors) < 2:
             return set()
-        heads, batch = self.split.heads[0], tensors[0].shape[:1]
+        heads, batch = self.split.heads[0], [*tensors[0].shape, 1][0]
         found = set()
         names = _argument_names(type(self.layer).forward)
         for name, x in (*zip(names, inputs[0], strict=False), *inputs[1].items()):
             if isinstance(x, Tensor) and x.ndim in (3, 4) and _BY_HEAD_NAMES.search(name):
-                counts = [heads * n for n in batch] + ([] if "mask" in name else [heads])
+                if x.ndim == 3 and x.shape[0] == heads != batch and "mask" not in name:
+                    self.heads_first.add(name)  # which a batch of as many rows could not tell
+                counts = [heads * batch] + [heads] * (name in self.heads_first)
                 fits = x.shape[1] == heads if x.ndim == 4 else x.shape[0] in counts
                 if fits and x.is_floating_point() and not is_by_head(x):
                     found.add(id(x))

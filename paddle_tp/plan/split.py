@@ -1,7 +1,7 @@
 """One way to split a layer, as plain data. Layers and tensors go by their dotted names."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -53,6 +53,8 @@ class Split:
     terms: frozenset[str] = frozenset()  # biases that each rank adds 1/P of, before the sum
     summed: frozenset[str] = frozenset()
     attributes: Mapping[tuple[str, str], int] = field(default_factory=dict)  # by layer and name
+    # The picks and attributes that only a size has suggested. They stay only if they are needed.
+    hunches: frozenset[Any] = frozenset()
     widths: frozenset[int] = frozenset()  # this rank's numbers of split features
     heads: tuple[int, int, int] | None = None  # how many there are, and this rank's start and stop
     by_head: frozenset[str] = frozenset()  # the results that hold only this rank's heads
@@ -71,6 +73,14 @@ class Split:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Split":
         return self
+
+    def without(self, hunches: Collection[Any]) -> "Split":
+        return replace(
+            self,
+            picks={key: x for key, x in self.picks.items() if key not in hunches},
+            attributes={key: x for key, x in self.attributes.items() if key not in hunches},
+            hunches=self.hunches.difference(hunches),
+        )
 
     @property
     def rows(self) -> list[str]:

@@ -144,6 +144,7 @@ class StandIns:
         own = "".join(str(int(np.ptp(each) == 0)) for each in to_host_together(samples))
         flags = zip(named, *share_objects(own, group), strict=True)
         self._seeds = {id(x): zlib.crc32(n.encode()) for (n, x), *each in flags if "0" not in each}
+        self.state: set[int] = set()  # the frozen parameters that forward updates, like buffers
         dtypes = {dtype_name(x) for _, x in named} | {amp_dtype() or "float64"}
         self.tolerance = max(value for dtype, value in _TOLERANCE.items() if dtype in dtypes)
 
@@ -157,10 +158,21 @@ class StandIns:
         noise = normal(shape, self._seeds[id(x)]) * size
         return _plus(value, placement.take(noise) if placement else noise)
 
+    def find_state(self, model: Layer, used: Mapping[int, Tensor]) -> None:
+        """From the stand-ins that a forward pass has run with."""
+        frozen = [x for x in model.parameters() if x.stop_gradient and not shard_placement(x)]
+        same = {
+            id(x): paddle.equal_all(widen(self.value(x)), widen(used[id(x)])).astype("int32")
+            for x in frozen
+            if x.is_floating_point() and x.size
+        }
+        flags = zip(same, to_host_together([*same.values()]), strict=True)
+        self.state = {key for key, is_same in flags if not is_same}
+
     def of(self, layer: Layer, shards: bool, wholes: bool) -> dict[int, Tensor]:
         """By id. The flags say which kinds get gradients."""
         return {
-            id(x): leaf(self.value(x), shards if own else wholes, own)
+            id(x): leaf(self.value(x), shards if own else wholes and id(x) not in self.state, own)
             for x in layer.parameters()
             for own in [shard_placement(x)]
         }
@@ -291,9 +303,9 @@ class Comparison:
 
 
 def _squares(actual: Tensor, expected: Tensor, masked: bool) -> Tensor:
-    """The sums of the squares of their difference, and of `expected`. Masks leave infinities."""
+    """The sums of the squares of their difference, and of `expected`, without infinities."""
     with without_amp(), paddle.no_grad():
         a, b = (cast(x.detach(), "float32").reshape([-1]) for x in (actual, expected))
         if masked:
-            a, b = (x.masked_fill(x.isnan(), 1e14).clip(-1e15, 1e15) for x in (a, b))
+            a, b = (paddle.where(x.abs() < 1e15, x, paddle.zeros_like(x)) for x in (a, b))
         return paddle.stack([paddle.dot(x, x) for x in (a - b, b)])

@@ -23,15 +23,17 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import Layer
 
+from paddle_tp._paddle.layers import forward_hooks, only_hooks
 from paddle_tp._undo import swapped
 from paddle_tp.comm.groups import tensor_parallel_group
 from paddle_tp.fuse.patching import unrecorded
 from paddle_tp.plan.model import SplitModel
 from paddle_tp.plan.passes import LayerTrial, ModelTrial
+from paddle_tp.plan.reports import warn_once
 from paddle_tp.plan.scope import Inputs
 from paddle_tp.plan.sequence import Block, Blocks
 from paddle_tp.plan.shard import Unit
-from paddle_tp.plan.split import Split, describe, pattern_of
+from paddle_tp.plan.split import Split, describe, dotted, pattern_of
 from paddle_tp.plan.trials import Problem, StandIns, keeping_gradients
 from paddle_tp.plan.vocabulary import VocabularyUnit
 
@@ -43,6 +45,7 @@ class Verifier:
 
     def __init__(self, model: SplitModel, planned: bool) -> None:
         self.model, self.planned = model, planned
+        self.hooks = {key for x in model.layer.sublayers(True) for key in forward_hooks(x)}
         self.tried: list[Layer] = []  # the layers that have been run as a whole
 
     def start(self, example: Any) -> None:
@@ -80,6 +83,7 @@ class Verifier:
                 f"parallelize verifies this model on its first call, but {problem.text}"
             ) from problem.cause
         self._settle()
+        warn_once(self.model, guessed=False)
 
     def _settle(self) -> None:
         for block in (part for layer in self.tried for part in self.model.parts_inside(layer)):
@@ -110,7 +114,8 @@ class _Run:
     def verify(self, choices: Sequence[Inputs]) -> Problem | None:
         """With the first inputs that the dense model accepts. If none, returns why."""
         problem = None
-        with keeping_gradients(self.model.layer), unrecorded(self.model.layer):
+        layer, hooks = self.model.layer, self.verifier.hooks
+        with keeping_gradients(layer), unrecorded(layer), only_hooks(layer, hooks):
             self.stand_ins = StandIns(self.model.layer, self.group)
             for inputs in choices:
                 # A real call's inputs, such as a cache, may suit only the mode that it is in.
@@ -137,6 +142,10 @@ class _Run:
         for block in self.model.blocks:
             if not block.verified and block in reached:
                 self._slice(block)
+        for blocks in self.model.lists:
+            ran = [block in reached for block in blocks.blocks]
+            if blocks in self.whole.drawing or any(ran) != all(ran):
+                blocks.joined, blocks.reason = True, "the model may skip a block"
         if problem := self.whole.split():
             self._find_culprits(units, problem)
         for part in reached:
@@ -159,11 +168,7 @@ class _Run:
             )
             if _key(split) in problems or wrong_maths:
                 continue
-            unit.use(split)
-            trial = self._trial(unit, twin if _key(split) == likely else None)
-            with _dense([], self.model.lists):  # the unit may be a block too
-                problem = split.step and trial.unit(self.whole.training)
-            if problem:
+            if problem := self._try(unit, split, twin if _key(split) == likely else None):
                 problems[_key(split)] = problem
                 continue
             if problems and (split.step != 1 or (splits[0].late and not split.late)):
@@ -172,6 +177,31 @@ class _Run:
             self.passed[_kind(unit)] = unit
             return
         raise self._refusal(_nearest(problems))
+
+    def _try(self, unit: Unit, split: Split, twin: Unit | None) -> Problem | None:
+        """Leave the unit with `split`, less the hunches that it passes without.
+
+        A few tokens cannot show that a window or a table of positions was cut by mistake.
+        """
+
+        def attempt(split: Split, twin: Unit | None = None) -> Problem | None:
+            unit.use(split)
+            with _dense([], self.model.lists):  # the unit may be a block too
+                return self._trial(unit, twin).unit(self.whole.training) if split.step else None
+
+        hunches = _hunches(unit, split)
+        if twin is not None:
+            unneeded = hunches.keys() - _hunches(twin, twin.split).keys()
+            if not attempt(split.without([x for key in unneeded for x in hunches[key]]), twin):
+                return None
+        if problem := attempt(split):
+            return problem
+        for key in sorted(hunches):
+            right = unit.split, unit.plain
+            if attempt(unit.split.without(hunches[key])):
+                unit.use(right[0])
+                unit.plain = right[1]
+        return None
 
     def _slice(self, block: Block) -> None:
         if problem := self._trial(block, self.passed.get(_kind(block))).block(self.whole.training):
@@ -244,6 +274,15 @@ def _kind(part: Unit | Block) -> tuple[Any, ...]:
         if not key.startswith("_") and (value is None or type(value) in (bool, float))
     ]
     return type(part), pattern_of(part.name), *map(type, layers), *settings
+
+
+def _hunches(unit: Unit, split: Split) -> dict[str, list[Any]]:
+    """By their names within the unit, which all of its experts share."""
+    found = defaultdict(list)
+    for hunch in split.hunches:
+        name = hunch if isinstance(hunch, str) else dotted(*hunch)
+        found[pattern_of(name[len(unit.name) :])].append(hunch)
+    return found
 
 
 def _key(split: Split) -> tuple[Any, ...]:

@@ -44,6 +44,11 @@ class VocabularyUnit(Unit):
 
     def run(self, stock: Callable[..., Any], inputs: Inputs) -> Any:
         scope, own = current_scope(), parameter_table(self.layer)
+        if any(trunk.running and trunk.pending for trunk in scope.trunks.values()):
+            raise RuntimeError(
+                f"Under sequence parallelism {self} must not run before the last block, which "
+                "joins the slices. Pass parallelize an example that takes this path."
+            )
         x, *options = (*inputs[0], *inputs[1].values())
         weight, bias = own.get("weight"), own.get("bias")
         placement = shard_placement(weight)

@@ -147,7 +147,8 @@ def test_recompute_keeps_apart_two_lengths_whose_slices_are_alike(sequence, reen
 def test_the_collectives_are_megatrons_and_the_host_never_waits(sequence, group, monkeypatch):
     model, twin = split(Llama(blocks=3), None, sequence)
     seen = []
-    model.layers[1].input_layernorm.register_forward_pre_hook(lambda _, x: seen.append(x[0].shape))
+    norm, stock = model.layers[1].input_layernorm, models.Norm.forward
+    monkeypatch.setattr(norm, "forward", lambda x: seen.append(x.shape) or stock(norm, x))
     monkeypatch.delattr(agreement, "_exchange")
     monkeypatch.delattr(embedding, "to_host")
     with traffic.recording() as sent, tp.unchecked():
