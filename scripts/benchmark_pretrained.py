@@ -5,6 +5,7 @@ has allocated there. Each contender runs in fresh processes, after a warm-up on 
 """
 
 import argparse
+import gc
 import runpy
 import tempfile
 from collections.abc import Callable, Mapping
@@ -80,13 +81,17 @@ def measure(settings: Mapping[str, Any], report: Callable[[Any], None]) -> None:
             model = LlamaForCausalLM(config_of(blocks))
         return tp.parallelize(model, weights=folder, verify=settings["contender"] == OURS)
 
+    def start() -> int:
+        gc.collect()  # garbage that is freed later would hide a part of the peak
+        return memory.start()
+
     for blocks in (1, settings["blocks"]):
-        before = memory.start()
+        before = start()
         model = load(blocks)
         result = {"load": memory.peak() - before, "save": None}
         result["share"] = 4 * sum(int(x.size) for x in model.parameters())
         if settings["contender"] == OURS:
-            before = memory.start()
+            before = start()
             saved = Path(settings["folder"], "saved")
             tp.nn.save_pretrained(model, saved, max_shard_size=FILE_MIB * MIB)
             result["save"] = memory.peak() - before

@@ -8,11 +8,12 @@ import numpy as np
 import paddle
 import pytest
 from safetensors.numpy import load_file, save_file
+from tqdm import tqdm
 
 import paddle_tp as tp
 from paddle_tp import nn
 from paddle_tp.comm import roll_call
-from paddle_tp.state import weight_files
+from paddle_tp.state import pretrained, weight_files
 from support.decoder import Decoder, pipelined
 from support.hugging_face import IDS, ask
 from support.plain_models import Llama, randomised
@@ -182,6 +183,16 @@ def test_a_bad_folder_raises_on_every_rank_and_changes_nothing(folder):
     square = store(folder / "square", {"weight": STORED["square.weight"]}, file_format=None)
     with pytest.raises(ValueError, match="Nothing tells"):
         nn.load_pretrained(model.square, square)
+
+
+@pytest.mark.on(2)
+def test_only_the_first_rank_shows_progress(folder, group, monkeypatch, capsys):
+    monkeypatch.setattr(pretrained, "tqdm", lambda *args, **kw: tqdm(*args, **kw | {"delay": 0}))
+    nn.save_pretrained(model := small(), folder)
+    nn.load_pretrained(model, folder)
+    shown = capsys.readouterr().err
+    for verb in ("Saving", "Loading"):
+        assert (f"{verb} weights: 100%" in shown) == (group.rank == 0)
 
 
 @pytest.mark.on(2)
