@@ -124,7 +124,7 @@ def plot(results: Results, path: Path) -> None:
         if name in (OURS, *TORCH, *PADDLE, NLP):
             point, color = (row["extra_mib"], row["seconds"]), "C3" if "paddle_tp" in name else "C0"
             axes.plot(*point, "o", color=color)
-            lift = -12 if name in PADDLE else 6
+            lift = -12 if row["seconds"] < floor else 6
             axes.annotate(
                 name, point, (0, lift), textcoords="offset points", color=color, ha="center", size=8
             )

@@ -264,7 +264,9 @@ def workloads(names: list[str], settings: dict[str, Any]) -> dict[str, Workload]
     kept = {"block_mib": (levels[-1] - levels[1]) / (len(levels) - 2) / MIB}
     if not settings["timed"]:
         return {name: Workload(lambda: None, 0, kept)}
-    step()  # the optimizer makes its state
+    # The optimizer makes its state, and in its first five steps paddle_tp compares the replicas.
+    for _ in range(5 if name == PAIRS["paddle"][1] else 1):
+        step()
     return {name: Workload(step, 0, kept)}
 
 

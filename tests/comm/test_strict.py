@@ -8,6 +8,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.layers.mpu import mp_ops
 
 from paddle_tp._paddle.groups import fleet_strategy
+from paddle_tp._paddle import graphs
 from paddle_tp.comm import transport
 from support.cases import assert_close, tensor
 
@@ -142,7 +143,9 @@ def test_kernels_take_only_the_dtypes_that_the_gpu_registers(group):
 
 def test_a_static_graph_on_a_gpu_registers_its_communicator(group, monkeypatch):
     made, manager = [], paddle.base.core.CommContextManager
-    monkeypatch.setattr(transport, "device_type", lambda: "gpu")
+    for module in (transport, graphs):
+        monkeypatch.setattr(module, "device_type", lambda: "gpu")
+    monkeypatch.setattr(transport, "_REGISTERED", "has_a_pretended_communicator")
     monkeypatch.setattr(manager, "create_nccl_comm_context", lambda _, *a: made.append(a), False)
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
         transport.start_all_reduce(paddle.ones([2]), group)

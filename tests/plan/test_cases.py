@@ -64,6 +64,7 @@ def test_with_no_plan_it_is_right(build, sequence, culprit):
     assert_trains_to_the_twins_weights(model, twin)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(("build", "sequence", "culprit"), CASES)
 def test_with_a_plan_it_is_right_or_names_the_layer(build, sequence, culprit):
     """A model that was refused is the dense one again."""

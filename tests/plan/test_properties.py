@@ -51,7 +51,9 @@ def composed(rng, planned):
 
 @pytest.mark.on(2, 3)
 @pytest.mark.parametrize("sequence", [False, True], ids=["tensor", "sequence"])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, 3, *(pytest.param(n, marks=pytest.mark.large) for n in (1, 2, 4, 5, 6, 7))]
+)
 def test_a_random_model_trains_to_its_twins_weights(seed, sequence, group):
     """Only a plan may be refused, and then the model is the dense one again."""
     rng, planned = random.Random(f"{seed} {sequence} {group.nranks}"), seed % 4 == 3
@@ -104,7 +106,7 @@ def emulate_bfloat16(monkeypatch):
 
 
 @pytest.mark.on(2)
-@pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("arithmetic", "experts", "sequence"),
     [

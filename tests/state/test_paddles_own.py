@@ -75,9 +75,10 @@ def test_full_gives_the_dense_tensors():
     model = paddle.nn.LayerDict({"mlp": layers(parts=2)})
     expected = arrays(nn.dense_state_dict(model))
     np.testing.assert_equal(arrays(dict(model.full())), expected)
-    rules = {"aoa_statements": ["mlp.0.weight -> gate, up, fused_ffn", "mlp.1.weight^T -> down"]}
-    found = arrays(dict(model.full(rules)))
-    np.testing.assert_equal([found["gate"], found["up"]], np.split(expected["mlp.0.weight"], 2, 1))
+    # As PaddleFormers writes them. Paddle misnames a dense weight's parts that no statement reads.
+    rules = ["mlp.0.weight -> gate, up, fused_ffn", "gate^T -> gate", "up^T -> up"]
+    found = arrays(dict(model.full({"aoa_statements": [*rules, "mlp.1.weight^T -> down"]})))
+    np.testing.assert_equal([found["gate"], found["up"]], np.split(expected["mlp.0.weight"].T, 2))
     np.testing.assert_equal(found["down"], expected["mlp.1.weight"].T)
 
 
