@@ -7,8 +7,8 @@ import pytest
 from paddle.distributed import fleet
 from paddle.distributed.fleet.layers.mpu import mp_ops
 
-from paddle_tp._paddle.groups import fleet_strategy
 from paddle_tp._paddle import graphs
+from paddle_tp._paddle.groups import fleet_strategy
 from paddle_tp.comm import transport
 from support.cases import assert_close, tensor
 
