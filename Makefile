@@ -14,7 +14,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
 test: lint
 	$(PYTEST) -m "not large"
 
-# Long sweeps, and the layouts of eight ranks or more, whose launches take minutes on two cores.
+# Long sweeps, and the layouts of four ranks or more, whose launches take minutes on two cores.
 test-large: $(VENV)/.installed-dev
 	$(PYTEST) -m large
 

@@ -113,7 +113,7 @@ class RankTest(pytest.Item):
         for mark in function.own_markers:
             if mark.name not in ("parametrize", "usefixtures", "xfail"):
                 self.add_marker(getattr(pytest.mark, mark.name)(*mark.args, **mark.kwargs))
-        if layouts.ranks_of(layout) >= 8:
+        if layouts.ranks_of(layout) >= 4:
             self.add_marker(pytest.mark.large)
         if self.config.pluginmanager.hasplugin("xdist"):
             self.add_marker(pytest.mark.xdist_group(f"layout-{layout}"))
