@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import random
 import re
 import warnings
 from pathlib import Path
@@ -45,6 +46,7 @@ def documented(library, heading):
 def seeded_loss(model, inputs):
     paddle.seed(0)  # for dropout
     np.random.seed(0)  # for BigBird's random attention
+    random.seed(0)  # for LayerDrop
     output = model(**{name: x.clone() if paddle.is_tensor(x) else x for name, x in inputs.items()})
     if isinstance(output, dict):
         output = output["loss"]
