@@ -128,6 +128,14 @@ MKL = Row(
     reason="Paddle's MKL takes a slow path there unless it is 5.",
     undo="Set the variable yourself, and it is left alone.",
 )
+PLAIN_STORES = Row(
+    "a clean exit",
+    (),
+    changes="`FLAGS_tcp_store_using_libuv`",
+    trigger="`init` on several ranks.",
+    reason="A libuv store crashes its process if another rank leaves while that process exits.",
+    undo="Set the variable yourself, and it is left alone.",
+)
 
 # CPU ranks.
 
@@ -141,13 +149,6 @@ DEVICE_ID = Row(
     ("paddle.distributed:ParallelEnv._device_id?",),
     trigger="`init` on a CPU.",
     reason="It reads a device id that a CPU build never sets.",
-)
-PLAIN_STORES = Row(
-    "a clean exit of CPU ranks",
-    (),
-    changes="`FLAGS_tcp_store_using_libuv`",
-    trigger=_CPU,
-    reason="A process with several libuv stores can abort as it exits.",
 )
 GLOO_STORES = Row(
     "subgroups of CPU ranks",

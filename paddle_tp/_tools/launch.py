@@ -186,6 +186,8 @@ def _diagnosis(folder: Path, status: int) -> str:
     how = f"exit status {status}"
     if -status % 256 == signal.SIGKILL:  # the launcher exits with its rank's negative status
         how = "it was killed, as happens when the machine runs out of memory"
+    if not silent and any(folder.glob("done.*")) and not errors:
+        return f"A rank finished, but crashed as it exited ({how}).\n" + _logs(folder)
     return f"Rank {ranks} ended without a Python error ({how}).\n" + _logs(folder, silent)
 
 

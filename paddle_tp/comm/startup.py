@@ -1,5 +1,6 @@
 """`fleet.init` with a checked layout."""
 
+import os
 from typing import Any
 
 import paddle
@@ -74,7 +75,7 @@ def init(
     if timeout is not None:
         set_group_timeout(timeout)
     if dist.get_world_size() > 1:
-        if device_type() == "cpu":
+        if _LIBUV not in os.environ:
             table.PLAIN_STORES.change(lambda log: paddle.set_flags({_LIBUV: False}))
         dist.init_parallel_env()
         if on_gloo := is_gloo(default_group()):

@@ -10,8 +10,9 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 import paddle_tp as tp
 from paddle_tp.comm import startup
 from paddle_tp.comm.gloo import stores
-from support import reference
+from support import plugin, reference
 from support.cases import assert_close, even_sizes, own, tensor
+from support.jobs import late_exit_job, run_job
 from support.layouts import LAYOUTS
 
 
@@ -33,6 +34,11 @@ def test_a_layout_that_does_not_fit_the_ranks_is_refused():
 def test_bad_options_are_refused(options):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))} must be"):
         tp.init(**options)
+
+
+def test_the_first_rank_exits_cleanly_whenever_another_does(tmp_path):
+    run_job(late_exit_job, {"folder": str(tmp_path)}, 2, environment=plugin.environment(tmp_path))
+    assert (tmp_path / "destroyed").exists()
 
 
 @pytest.mark.on(2)

@@ -1,5 +1,6 @@
 """Jobs for the launcher's tests. Those that need no Paddle do not import it, and start at once."""
 
+import atexit
 import ctypes
 import os
 import signal
@@ -28,6 +29,9 @@ def failing_job(settings, report):
     if int(os.environ.get("PADDLE_TRAINER_ID", 0)) < settings["ranks"] - 1:
         time.sleep(600)
     print("last words")
+    if settings["how"] == "late":
+        atexit.register(os._exit, 3)
+        return
     if settings["how"] == "exit":
         sys.exit(0)
     raise {"error": KeyError, "memory": MemoryError}[settings["how"]]("the cause")
@@ -43,6 +47,24 @@ def abandoning_job(settings, report):
     if group.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     tp.comm.all_reduce(paddle.ones([1]), group)
+
+
+def late_exit_job(settings, report):
+    """Rank 1 leaves after the C++ destructors of rank 0, which serves the store, have run."""
+    libc, destroyed = ctypes.CDLL(None), Path(settings["folder"], "destroyed")
+    first = os.environ["PADDLE_TRAINER_ID"] == "0"
+    assert "paddle" not in sys.modules  # exit handlers run in the reverse of their order
+    if first:
+        libc.strdup.restype = ctypes.c_void_p
+        command = libc.strdup(f"touch '{destroyed}'; sleep 1".encode())
+        libc.__cxa_atexit(libc.system, ctypes.c_void_p(command), None)
+    import paddle_tp as tp
+
+    tp.init(tensor=2)
+    while not first and not destroyed.exists():
+        time.sleep(0.01)
+    if not first:
+        atexit.register(os._exit, 0)
 
 
 def stuck_job(settings, report):

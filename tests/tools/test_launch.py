@@ -100,6 +100,11 @@ def test_a_rank_that_fails_is_named_with_its_cause(ranks, how, gist):
     assert ("last words" in str(caught.value)) == (how == "exit")
 
 
+def test_no_rank_is_blamed_for_a_crash_after_all_have_finished():
+    with pytest.raises(CommandError, match=r"^A rank finished, but crashed as it exited \(exit"):
+        run_job(failing_job, {"how": "late", "ranks": 1}, 1)
+
+
 def test_a_killed_rank_is_blamed_and_not_the_peer_that_lost_it():
     with pytest.raises(CommandError, match=r"^Rank 1 ended without a Python error"):
         run_job(abandoning_job, {}, 2)
