@@ -207,6 +207,11 @@ class Product:
         """Whether anything holds lazy logits of it, other than those that are being handed on."""
         return any(node.logits() is not None and not node.handed_on for node in self.nodes)
 
+    def may_alias(self, logits: Logits) -> bool:
+        """Whether other logits in use could be this very tensor, as `z` and `z.detach()` are."""
+        others = [x for node in self.nodes if (x := node.logits()) is not None and x is not logits]
+        return any(x.shape == logits.shape for x in others)
+
     def before_write(self, target: Tensor) -> None:
         """Make the logits now, if they are in use and depend on what `target` holds."""
         in_use = any(node.logits() is not None for node in self.nodes)
@@ -398,7 +403,7 @@ def apply(name: str, function: Function, args: Sequence[Any], kwargs: dict[str, 
         with suspended():
             factors = _by_rule(name, function, args, kwargs, len(found), in_place)
         old = found[0]._node.factors
-        if factors is not None:
+        if factors is not None and not (in_place and found[0]._product.may_alias(found[0])):
             same = (factors.shape, factors.dtype) == (old.shape, old.dtype)
             if same and name in ("astype", "float"):
                 return found[0]

@@ -164,6 +164,24 @@ def test_what_returns_its_input_under_no_grad_keeps_the_gradient(name):
         assert_same(step(model, batch()), expected)
 
 
+ALIASES = UNCHANGED | {"detach": lambda z: z.detach(), "ellipsis": lambda z: z[...]}
+
+
+@pytest.mark.parametrize("name", ALIASES)
+@pytest.mark.parametrize("changed", [0, 1])
+@pytest.mark.filterwarnings("ignore:paddle_tp.patch")
+def test_a_reshape_in_place_reaches_every_name_of_the_logits(name, changed):
+    def compute(model, hidden, labels):
+        pair = [z := model.lm_head(hidden), ALIASES[name](z)]
+        pair[changed].reshape_([1, 1, -1, VOCAB])
+        z = pair[1 - changed]
+        return masked_mean(z, labels.reshape(z.shape[:-1])) * z.ndim + hidden.sum()
+
+    expected = step(model := Plain(compute), batch())
+    with patched(model):
+        assert_same(step(model, batch()), expected)
+
+
 class Doubled(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx, x):
