@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import paddle
 from paddle import Tensor
+from paddle.nn import Layer
 
 from paddle_tp._overrides import table
 from paddle_tp._overrides.rows import around
@@ -21,7 +22,7 @@ from paddle_tp._tree import leaves, map_leaves
 from paddle_tp.comm import collectives
 from paddle_tp.comm.groups import shard_sizes
 from paddle_tp.comm.placement import Placement, pick, placement_of
-from paddle_tp.plan.split import Split, dotted
+from paddle_tp.plan.split import Split, describe, dotted
 
 TIME = 1
 _BY_HEAD = "paddle_tp_by_head"
@@ -103,6 +104,26 @@ def entered(outer: Scope, **changes: Any) -> Iterator[Scope]:
 def amend(**changes: Any) -> None:
     """Change the scope until the innermost `entered` ends."""
     forward_pass.set(replace(current_scope(), **changes))
+
+
+class Part:
+    """A layer that is split, and verified, as one. Its `forward` takes the place of the layer's."""
+
+    def __init__(self, name: str, layer: Layer) -> None:
+        self.name, self.layer, self.reason = name, layer, ""
+        self.verified = self.reached = False
+
+    def __str__(self) -> str:
+        return describe(self.name, self.layer)
+
+    def forward(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.reached, scope = True, current_scope()
+        if scope.observer is None:
+            return self.run(stock, (args, kwargs))
+        return scope.observer(self, partial(self.run, stock), (args, kwargs))
+
+    def run(self, stock: Callable[..., Any], inputs: Inputs) -> Any:
+        raise NotImplementedError
 
 
 class Table(dict[str, Any]):

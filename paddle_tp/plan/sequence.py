@@ -1,6 +1,5 @@
 """Sequence parallelism: in a model's blocks, each rank works on its own slice of the tokens."""
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from paddle_tp.comm import collectives
 from paddle_tp.plan.scope import (
     Cache,
     Inputs,
+    Part,
     Tokens,
     call_with,
     current_scope,
@@ -40,22 +40,12 @@ class Trunk:
     slices: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)
 
 
-class Block:
+class Block(Part):
     """One of a list's blocks. Unless it is `sliced`, it gets whole tokens, for `reason`."""
 
     def __init__(self, name: str, layer: Layer, blocks: "Blocks", following: str | None) -> None:
-        self.name, self.layer, self.blocks, self.following = name, layer, blocks, following
-        self.sliced, self.reason = True, ""
-        self.verified = self.reached = False
-
-    def __str__(self) -> str:
-        return describe(self.name, self.layer)
-
-    def forward(self, stock: Function, *args: Any, **kwargs: Any) -> Any:
-        self.reached, scope = True, current_scope()
-        if scope.observer is None:
-            return self.run(stock, (args, kwargs))
-        return scope.observer(self, functools.partial(self.run, stock), (args, kwargs))
+        super().__init__(name, layer)
+        self.blocks, self.following, self.sliced = blocks, following, True
 
     def run(self, stock: Function, inputs: Inputs) -> Any:
         outer, tensors = current_scope(), floats_in(inputs)

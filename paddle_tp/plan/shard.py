@@ -26,6 +26,7 @@ from paddle_tp.plan.scope import (
     TIME,
     Cache,
     Inputs,
+    Part,
     Scope,
     Tokens,
     amend,
@@ -41,7 +42,7 @@ from paddle_tp.plan.scope import (
     shard_placement,
     substitute,
 )
-from paddle_tp.plan.split import Role, Split, describe
+from paddle_tp.plan.split import Role, Split, dotted
 
 Function = Callable[..., Any]
 _SLICE = "paddle_tp_slice"  # on gathered tokens: this rank's, and their `Tokens`
@@ -49,8 +50,8 @@ _BY_HEAD_NAMES = re.compile("mask|bias|alibi|pos")  # of arguments that may hold
 _WHOLE = Split()
 
 
-class Unit:
-    """A layer that is split, and verified, as one: an attention layer, an MLP, or their like.
+class Unit(Part):
+    """An attention layer, an MLP, or their like.
 
     Attributes:
         layers: the layer and its sublayers, by name, but for those of the units inside it.
@@ -62,19 +63,15 @@ class Unit:
     def __init__(
         self, name: str, layers: Mapping[str, Layer], splits: Sequence[Split], surrounds: bool
     ) -> None:
-        self.name, self.layers, self.layer = name, dict(layers), layers[name]
-        self.splits, self.split, self.reason = list(splits), splits[0], ""
+        super().__init__(name, layers[name])
+        self.layers, self.splits, self.split = dict(layers), list(splits), splits[0]
         self.surrounds, self.plain, self.in_sliced_block = surrounds, False, False
-        self.verified = self.reached = False
         self.resized = UndoLog()
         self.heads_first: set[str] = set()  # its arguments of [heads, time, time]
 
-    def __str__(self) -> str:
-        return describe(self.name, self.layer)
-
     def parameters(self) -> dict[str, Tensor]:
         return {
-            f"{name}.{key}".lstrip("."): x
+            dotted(name, key): x
             for name, layer in self.layers.items()
             for key, x in parameter_table(layer).items()
             if x is not None
@@ -103,12 +100,6 @@ class Unit:
         self.split = split
         for (name, attribute), value in split.attributes.items():
             self.resized.set(self.layers[name], attribute, value)
-
-    def forward(self, stock: Function, *args: Any, **kwargs: Any) -> Any:
-        self.reached, scope = True, current_scope()
-        if scope.observer is None:
-            return self.run(stock, (args, kwargs))
-        return scope.observer(self, functools.partial(self.run, stock), (args, kwargs))
 
     def run(self, stock: Function, inputs: Inputs) -> Any:
         """One all-reduce each way, or on token slices an all-gather and a reduce-scatter."""
