@@ -62,11 +62,11 @@ ALWAYS_INLINE void pair_across(float *restrict to, const char *row, const char *
 }
 
 typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
-#ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
+typedef int32_t four __attribute__((vector_size(16)));
+#ifdef __clang__ /* `order` is the vector type of the indices */
+#define SHUFFLE(order, ...) __builtin_shufflevector(__VA_ARGS__)
 #else
-typedef int32_t quad_order __attribute__((vector_size(16)));
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad_order){__VA_ARGS__})
+#define SHUFFLE(order, a, b, ...) __builtin_shuffle(a, b, (order){__VA_ARGS__})
 #endif
 
 /* to[j][i] = from[i][j], in squares of four. */
@@ -79,12 +79,12 @@ NEVER_INLINE void transpose(float *to, int64_t to_stride, Region from) {
             float *out = to + j * to_stride + i;
             quad a = *(quad *)in, b = *(quad *)(in + stride);
             quad c = *(quad *)(in + 2 * stride), d = *(quad *)(in + 3 * stride);
-            quad low_ab = SHUFFLE(a, b, 0, 4, 1, 5), high_ab = SHUFFLE(a, b, 2, 6, 3, 7);
-            quad low_cd = SHUFFLE(c, d, 0, 4, 1, 5), high_cd = SHUFFLE(c, d, 2, 6, 3, 7);
-            *(quad *)out = SHUFFLE(low_ab, low_cd, 0, 1, 4, 5);
-            *(quad *)(out + to_stride) = SHUFFLE(low_ab, low_cd, 2, 3, 6, 7);
-            *(quad *)(out + 2 * to_stride) = SHUFFLE(high_ab, high_cd, 0, 1, 4, 5);
-            *(quad *)(out + 3 * to_stride) = SHUFFLE(high_ab, high_cd, 2, 3, 6, 7);
+            quad low_ab = SHUFFLE(four, a, b, 0, 4, 1, 5), high_ab = SHUFFLE(four, a, b, 2, 6, 3, 7);
+            quad low_cd = SHUFFLE(four, c, d, 0, 4, 1, 5), high_cd = SHUFFLE(four, c, d, 2, 6, 3, 7);
+            *(quad *)out = SHUFFLE(four, low_ab, low_cd, 0, 1, 4, 5);
+            *(quad *)(out + to_stride) = SHUFFLE(four, low_ab, low_cd, 2, 3, 6, 7);
+            *(quad *)(out + 2 * to_stride) = SHUFFLE(four, high_ab, high_cd, 0, 1, 4, 5);
+            *(quad *)(out + 3 * to_stride) = SHUFFLE(four, high_ab, high_cd, 2, 3, 6, 7);
         }
     for (int64_t i = 0; i < from.rows; i++)
         for (int64_t j = i < rows ? columns : 0; j < from.columns; j++)

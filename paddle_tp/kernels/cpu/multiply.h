@@ -8,11 +8,6 @@
 #define ROWS 6
 #define PANEL (VECTORS * LANES)
 #define PACE 16 /* steps in which a tile prefetches one RUN of lines, of each of three kinds */
-#ifdef __clang__ /* With a count it unrolls before it inlines, and the sums then lie in memory. */
-#define UNROLLED _Pragma("clang loop unroll(full)") for
-#else
-#define UNROLLED _Pragma("GCC unroll 16") for
-#endif
 static const int NAME(panel) = PANEL;
 /* Hides a value's history. GCC would else keep a pointer for each address, and spill registers. */
 #define OPAQUE(x) __asm__ volatile("" : "+r"(x))

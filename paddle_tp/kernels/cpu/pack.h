@@ -56,6 +56,6 @@ static TARGET void NAME(turn_gradient)(Worker *w, int64_t n, int64_t depth) {
     EACH(j, m, 0, n, PANEL) {
         float *panel = w->turned + j * GROUP;
         if (m < PANEL) memset(panel, 0, depth * PANEL * sizeof(float));
-        transpose(panel, PANEL, region(w->block + j * PITCH(GROUP), m, depth, PITCH(GROUP)));
+        NAME(transpose)(panel, PANEL, region(w->block + j * PITCH(GROUP), m, depth, PITCH(GROUP)));
     }
 }

@@ -20,7 +20,9 @@
 static TARGET void NAME(block_logits)(const Task *t, Worker *w, int64_t v, int64_t n, int64_t c,
                                       int64_t tokens) {
     const Logits *z = &t->logits;
-    const int64_t padded = pieces(tokens, LANES) * LANES, slab = SLAB << t->pairs;
+    const int64_t padded = pieces(tokens, LANES) * LANES;
+    /* The rows of a weight that is [H, W] may share their cache sets, so no more of them fit. */
+    const int64_t slab = SLAB << (t->pairs && !t->weight.vocab_last);
     const Region out = z->vocab_last ? region(w->block, n, padded, PITCH(GROUP))
                                      : region(z->raw + v * z->stride + c, n, padded, z->stride);
     const int64_t gap = words(t, t->hidden) * PANEL;
@@ -34,7 +36,7 @@ static TARGET void NAME(block_logits)(const Task *t, Worker *w, int64_t v, int64
         forget_wishes(w);
     }
     if (z->vocab_last)
-        transpose(z->raw + c * z->stride + v, z->stride, region(w->block, n, tokens, PITCH(GROUP)));
+        NAME(transpose)(z->raw + c * z->stride + v, z->stride, region(w->block, n, tokens, PITCH(GROUP)));
 }
 
 /* Makes the logits if there is a weight, and their statistics if there is a place for them. */
@@ -70,7 +72,7 @@ static TARGET void NAME(overwrite)(const Task *t, Worker *w, int64_t part) {
         NAME(fetch_next_tile)(&t->logits, tile);
         NAME(tile_gradient)(t, tile, g);
         const Region to = NAME(outside)(t, &t->logits, tile);
-        transpose((float *)to.data, to.stride, region((float *)g, n, to.rows, LANES));
+        NAME(transpose)((float *)to.data, to.stride, region((float *)g, n, to.rows, LANES));
     }
 }
 

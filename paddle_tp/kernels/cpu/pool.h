@@ -38,12 +38,14 @@ static void run_part(Job *job) {
         *link = job->next;
     }
     pthread_mutex_unlock(&pool.lock);
-    Worker *worker;
-    const int failed = posix_memalign((void **)&worker, 64, sizeof *worker) != 0;
-    if (!failed) {
+    /* Not posix_memalign: glibc's cannot reuse what the last pass freed, so the heap would grow. */
+    char *const memory = malloc(sizeof(Worker) + 64);
+    const int failed = !memory;
+    if (memory) {
+        Worker *const worker = (Worker *)(memory + -(uintptr_t)memory % 64);
         forget_wishes(worker);
         job->pass(job->task, worker, part);
-        free(worker);
+        free(memory);
     }
     pthread_mutex_lock(&pool.lock);
     job->failed += failed;

@@ -42,7 +42,7 @@ static TARGET void NAME(scores)(const Task *t, const Logits *logits, Tile tile,
     if (logits->vocab_last) {
         const Region from = NAME(outside)(t, logits, tile);
         if (from.rows < LANES) EACH_ENTRY s[j] = SPLAT(0);
-        transpose((float *)s, LANES, from);
+        NAME(transpose)((float *)s, LANES, from);
     } else {
         const float *raw = logits->raw + tile.v * logits->stride + tile.c;
         const int64_t stride = logits->stride;

@@ -99,7 +99,7 @@ static TARGET void NAME(sparse_backward)(const Task *task, Worker *w, int64_t pa
         if (t->dx) {
             NAME(copy_cell)(w, cell_of(t, &t->weight, v, h, STRIP), t->weight.dtype, WIDEN);
             if (t->weight.vocab_last) {
-                transpose(w->turned, PITCH(SLAB), region(w->cell, depth, n, PITCH(SLAB)));
+                NAME(transpose)(w->turned, PITCH(SLAB), region(w->cell, depth, n, PITCH(SLAB)));
                 weight = w->turned;
             }
         }
@@ -139,7 +139,7 @@ static TARGET void NAME(sparse_backward)(const Task *task, Worker *w, int64_t pa
         const float *sums = w->block;
         int64_t stride = PITCH(STRIP);
         if (t->dw.vocab_last) {
-            transpose(w->cell, PITCH(SLAB), region(sums, n, depth, stride));
+            NAME(transpose)(w->cell, PITCH(SLAB), region(sums, n, depth, stride));
             sums = w->cell, stride = PITCH(SLAB);
         }
         for (int64_t i = 0; i < out.rows; i++) {

@@ -14,6 +14,12 @@ typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 #define SPLAT(x) ((float)(x) - (floats){0})
 #define SELECT(mask, a, b) ((floats)(((mask) & (ints)(a)) | (~(mask) & (ints)(b))))
 #define KEEP(mask, a) ((floats)((mask) & (ints)(a)))
+#define ZIPPED(i) i, i + 16, i + 1, i + 17, i + 2, i + 18, i + 3, i + 19
+#ifdef __clang__ /* With a count it unrolls before it inlines, and vectors then lie in memory. */
+#define UNROLLED _Pragma("clang loop unroll(full)") for
+#else
+#define UNROLLED _Pragma("GCC unroll 16") for
+#endif
 
 /* Ignores NaN in `a`. */
 INLINE floats NAME(larger)(floats a, floats b) {
@@ -30,6 +36,29 @@ INLINE floats NAME(larger)(floats a, floats b) {
 INLINE bits NAME(to_bfloat16)(floats x) {
     const floats rounded = (floats)((bits)x + 0x7fff + ((bits)x >> 16 & 1));
     return (bits)SELECT(x == x, rounded, SPLAT(NAN)) >> 16;
+}
+
+/* As in convert.h, but in squares of 16 where the registers hold one. Zipping its upper half with
+ * its lower half, four times over, transposes it. */
+static TARGET void NAME(transpose)(float *to, int64_t to_stride, Region from) {
+#if LANES == 16
+    const int64_t rows = from.rows & -16, columns = from.columns & -16, stride = from.stride;
+    const float *data = (const float *)from.data;
+    for (int64_t i = 0; i < rows; i += 16)
+        for (int64_t j = 0; j < columns; j += 16) {
+            floats x[5][16];
+            UNROLLED (int k = 0; k < 16; k++) x[0][k] = AT(data + (i + k) * stride + j);
+            UNROLLED (int n = 0; n < 4; n++) UNROLLED (int k = 0; k < 8; k++) {
+                x[n + 1][2 * k] = SHUFFLE(ints, x[n][k], x[n][k + 8], ZIPPED(0), ZIPPED(4));
+                x[n + 1][2 * k + 1] = SHUFFLE(ints, x[n][k], x[n][k + 8], ZIPPED(8), ZIPPED(12));
+            }
+            UNROLLED (int k = 0; k < 16; k++) AT(to + (j + k) * to_stride + i) = x[4][k];
+        }
+    transpose(to + columns * to_stride, to_stride,
+              region(data + columns, rows, from.columns - columns, stride));
+    to += rows, from = region(data + rows * stride, from.rows - rows, from.columns, stride);
+#endif
+    transpose(to, to_stride, from);
 }
 
 INLINE double NAME(lane_sum)(floats x) {
