@@ -9,8 +9,8 @@ from paddle import Tensor
 
 from paddle_tp._paddle.tensors import cast, host_view, to_host
 from paddle_tp.kernels.cpu.accumulator import TileAccumulator
-from paddle_tp.kernels.cpu.library import BFLOAT16
-from paddle_tp.kernels.cpu.projection import CpuProjection, RawLogits, Widened
+from paddle_tp.kernels.cpu.library import BFLOAT16, Pass
+from paddle_tp.kernels.cpu.projection import CpuProjection, RawLogits, Widened, sizes
 from paddle_tp.kernels.cpu.softmax import TilePasses
 from paddle_tp.kernels.cpu.sparse import SparseGradient, sample_if_cheaper
 from paddle_tp.kernels.interface import (
@@ -124,9 +124,8 @@ class _WideSum:
             wide = self.backend.to_tensor(self.values)
             return cast(wide if factor == 1 else wide.scale_(factor), dtype)
         rounded = self.backend.empty(self.values.shape, dtype)
-        self.backend.library.consume_as_bfloat16(
-            rounded.ctypes.data, self.values.ctypes.data, rounded.size, factor
-        )
+        fields = {"dw": {"data": self.values}, "rounded": rounded, "factor": factor}
+        self.backend.run(Pass.CONSUME, 1, sizes(1, rounded.size) | fields)
         return self.backend.to_tensor(rounded)
 
     def add_to(self, total: Tensor, factors: Tensor | None) -> None:

@@ -124,18 +124,6 @@ void prefer_huge_pages(void *memory, int64_t bytes) {
 #endif
 }
 
-/* to = from * factor, as bfloat16. It gives `from`'s pages back to the system as it goes, so that
- * the two never take more memory than `from` did. */
-void consume_as_bfloat16(uint16_t *to, float *from, int64_t count, float factor) {
-    const uintptr_t huge = 1 << 21;
-    uintptr_t kept = ((uintptr_t)from + huge - 1) & -huge;
-    EACH(start, n, 0, count, huge / sizeof *from) {
-        for (int64_t j = start; j < start + n; j++) to[j] = to_bfloat16(from[j] * factor) >> 16;
-        for (; kept + huge <= (uintptr_t)(from + start + n); kept += huge)
-            madvise((void *)kept, huge, MADV_DONTNEED);
-    }
-}
-
 /* Several times as fast as NumPy's. */
 void copy_transposed(float *to, int64_t to_stride, const float *from, int64_t rows, int64_t columns,
                      int64_t stride) {

@@ -7,7 +7,7 @@ import importlib.util
 import math
 import os
 import platform
-from ctypes import c_double, c_float, c_int, c_int64, c_void_p
+from ctypes import c_double, c_int, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ Fields = dict[str, Any]  # some of a task's
 class Pass(enum.IntEnum):
     """In the order of the table in passes.h."""
 
-    FORWARD, DIVERGENCE, OVERWRITE, BACKWARD, FEW_LOGITS, SAMPLE, SPARSE_BACKWARD = range(7)
+    FORWARD, DIVERGENCE, OVERWRITE, BACKWARD = range(4)
+    FEW_LOGITS, SAMPLE, SPARSE_BACKWARD, CONSUME = range(4, 8)
 
 
 def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -61,7 +62,8 @@ class _CTask(ctypes.Structure):
         (c_double, "share"),
         (c_void_p, "cut offsets entries counts column_starts"),
         (c_int64, "capacity limit"),
-        (c_void_p, "subtotals"),
+        (c_void_p, "subtotals rounded"),
+        (c_double, "factor"),
     )
 
 
@@ -83,7 +85,6 @@ def load_library(path: str | None = None) -> ctypes.CDLL:
     for name, arguments in {
         "prefer_huge_pages": [c_void_p, c_int64],
         "copy_transposed": [c_void_p, c_int64, c_void_p, c_int64, c_int64, c_int64],
-        "consume_as_bfloat16": [c_void_p, c_void_p, c_int64, c_float],
         "sort_by_column": [c_void_p, c_int64, c_int64, c_void_p, c_void_p],
     }.items():
         getattr(library, name).argtypes, getattr(library, name).restype = arguments, None

@@ -108,7 +108,8 @@ static TARGET void NAME(backward)(const Task *t, Worker *w, int64_t part) {
             Panels b = {w->turned, GROUP * PANEL, w->panels};
             if (turns) {
                 a = (Strided){t->x_t + h * t->x_pitch + words(t, c), t->x_pitch, 1};
-                wish(w, region(a.data, depth, steps, a.row));
+                const int stays_in_l2 = t->hidden * steps * 4 <= t->l2 / 4;
+                if (!stays_in_l2) wish(w, region(a.data, depth, steps, a.row));
             } else if (t->dw.data) {
                 b.data = t->x + h / PANEL * x_gap + words(t, c) * PANEL, b.gap = x_gap;
             }
@@ -132,12 +133,26 @@ static TARGET void NAME(backward)(const Task *t, Worker *w, int64_t part) {
     }
 }
 
+/* Rounds the `width` numbers of dw, times a factor, to bfloat16, in one part. It gives dw's pages
+ * back to the system as it goes, so that the two never take more memory than dw did. */
+static TARGET void NAME(consume)(const Task *t, Worker *w, int64_t part) {
+    const uintptr_t huge = 1 << 21;
+    const float *const from = (const float *)t->dw.data, factor = t->factor;
+    uint16_t *const to = t->rounded;
+    uintptr_t kept = ((uintptr_t)from + huge - 1) & -huge;
+    EACH(start, n, 0, t->width, huge / sizeof *from) {
+        for (int64_t j = start; j < start + n; j++) to[j] = to_bfloat16(from[j] * factor) >> 16;
+        for (; kept + huge <= (uintptr_t)(from + start + n); kept += huge)
+            madvise((void *)kept, huge, MADV_DONTNEED);
+    }
+}
+
 #include "decode.h"
 #include "sparse.h"
 
 static const Pass NAME(passes)[] = {
     NAME(forward),    NAME(divergence), NAME(overwrite),       NAME(backward),
-    NAME(few_logits), NAME(sample),     NAME(sparse_backward),
+    NAME(few_logits), NAME(sample),     NAME(sparse_backward), NAME(consume),
 };
 
 #undef NAME

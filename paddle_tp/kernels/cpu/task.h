@@ -81,6 +81,9 @@ typedef struct {
     int64_t capacity, limit;
 
     float *subtotals; /* zeros, [C, W], for a few tokens' logits from a weight that is [H, W] */
+
+    uint16_t *rounded; /* a place for dw * factor, as bfloat16 */
+    double factor;
 } Task;
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
