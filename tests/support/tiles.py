@@ -10,7 +10,7 @@ import numpy as np
 
 from paddle_tp.kernels.cpu import library, sparse
 from paddle_tp.kernels.cpu.accumulator import TileAccumulator
-from paddle_tp.kernels.cpu.projection import CpuProjection, Widened
+from paddle_tp.kernels.cpu.projection import CpuProjection, Widened, sizes
 from paddle_tp.kernels.cpu.softmax import TilePasses
 from paddle_tp.kernels.interface import (
     Coefficients,
@@ -202,6 +202,14 @@ def check_bfloat16_variants(kernel, *shape):
         check_step(kernel, *shape, transpose_y, *variant, pairs=True)
 
 
+def check_consuming(kernel, count):
+    values = np.random.default_rng(count).standard_normal(count, np.float32)
+    expected, rounded = nearest_bfloat16(values * np.float32(0.3)), np.empty(count, np.uint16)
+    fields = {"dw": {"data": values}, "rounded": rounded, "factor": 0.3}
+    kernel.run(library.Pass.CONSUME, 1, sizes(1, count) | fields)
+    np.testing.assert_array_equal((rounded.astype(np.uint32) << 16).view(np.float32), expected)
+
+
 class Recording(TilePasses):
     def __init__(self, compiled, level, seen):
         super().__init__(compiled, level)
@@ -219,4 +227,5 @@ if __name__ == "__main__":
         kernel = Recording(compiled, level, seen)
         check_variants(kernel, *shape)
         check_bfloat16_variants(kernel, *shape)
+        check_consuming(kernel, 500 * sum(shape) + 1)  # up to four huge pages
     print(*sorted(seen))

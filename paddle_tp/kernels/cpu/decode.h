@@ -4,25 +4,26 @@
 
 #define STREAMS 4
 #define XEON_STREAMS 16 /* a Xeon reads a weight that is [H, W] faster in this many */
+#define ZEN_STREAMS 2   /* and a Zen one that is [W, H] in this many, without prefetching */
 #define BUFFERED 32768  /* numbers of all streams at a time; the worker's cell holds them */
 #define CHAIN 32        /* additions into a subtotal, since a long chain of them loses digits */
 #define FAR 256         /* floats between a load and its prefetch */
 
 /* out[i * gap] += rows[i] . x */
-INLINE void NAME(add_dots)(float *out, const float *rows[STREAMS], int64_t count, int64_t gap,
+INLINE void NAME(add_dots)(int streams, float *out, const float **rows, int64_t count, int64_t gap,
                            const float *x, int64_t n) {
     floats sums[STREAMS] = {0};
     const int64_t whole = n / LANES * LANES;
     EACH(from, length, 0, whole, CHAIN * LANES) {
         floats subtotals[STREAMS] = {0};
         for (int64_t k = from; k < from + length; k += LANES)
-            UNROLLED (int i = 0; i < STREAMS; i++) {
-                __builtin_prefetch(rows[i] + k + FAR);
+            UNROLLED (int i = 0; i < streams; i++) {
+                if (streams != ZEN_STREAMS) __builtin_prefetch(rows[i] + k + FAR);
                 subtotals[i] = FMA(AT(rows[i] + k), AT(x + k), subtotals[i]);
             }
-        UNROLLED (int i = 0; i < STREAMS; i++) sums[i] += subtotals[i];
+        UNROLLED (int i = 0; i < streams; i++) sums[i] += subtotals[i];
     }
-    UNROLLED (int i = 0; i < STREAMS; i++) {
+    UNROLLED (int i = 0; i < streams; i++) {
         double sum = NAME(lane_sum)(sums[i]);
         for (int64_t j = whole; j < n; j++) sum += rows[i][j] * x[j];
         if (i < count) out[i * gap] += sum;
@@ -72,8 +73,8 @@ INLINE void NAME(stream_weight)(int streams, const Task *t, Worker *w, int64_t p
                 float *subtotals = t->subtotals + c * t->width + column;
                 NAME(add_multiples)(streams, subtotals, rows, count, gap, x + row, n);
                 if ((last - 1 - row) % CHAIN == 0) NAME(carry)(out + column, subtotals, n);
-            } else {
-                NAME(add_dots)(out + row, rows, count, gap, x + column, n);
+            } else if (streams != XEON_STREAMS) {
+                NAME(add_dots)(streams, out + row, rows, count, gap, x + column, n);
             }
         }
     }
@@ -83,6 +84,7 @@ INLINE void NAME(stream_weight)(int streams, const Task *t, Worker *w, int64_t p
 static TARGET void NAME(few_logits)(const Task *t, Worker *w, int64_t part) {
 #if LANES == 16
     if (t->weight.vocab_last && IS_INTEL) return NAME(stream_weight)(XEON_STREAMS, t, w, part);
+    if (!t->weight.vocab_last && !IS_INTEL) return NAME(stream_weight)(ZEN_STREAMS, t, w, part);
 #endif
     NAME(stream_weight)(STREAMS, t, w, part);
 }
