@@ -5,6 +5,7 @@ it runs the suites whose tables are in the manual; `peers` also draws the README
 """
 
 import argparse
+import itertools
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +54,7 @@ OPTIONS = [
 LAYOUTS = ["floor", OURS, TIED]
 DOCUMENTED = {
     "peers": Suite("One thread", [*LAYOUTS, "paddle_tp, bfloat16 inputs", *TORCH, *PADDLE, NLP]),
+    "bfloat16": Suite("bfloat16", ["bfloat16 floor", *BFLOAT16], pretrained=True, rounds=5),
     "ranks": Suite("Two ranks of one thread", ["floor", OURS, NLP], ranks=2),
     "hidden": Suite("N = 700, H = 3,072, V = 16,384", LAYOUTS, (700, 3072, 16384), rounds=3),
     "vocab": Suite("N = 1,024, H = 896, V = 151,936", LAYOUTS, (1024, 896, 151936)),
@@ -67,7 +69,6 @@ DOCUMENTED = {
 }
 SUITES = DOCUMENTED | {
     "threads": Suite("Two threads", ["floor", OURS, *TORCH], threads=2),
-    "bfloat16": Suite("bfloat16", ["bfloat16 floor", *BFLOAT16], pretrained=True, rounds=3),
     "tokens": Suite("Ten times the tokens", [OURS], (20480, 576, 49152), repeats=1),
     "options": Suite("Options", ["floor", OURS, *OPTIONS], rounds=4, repeats=1),
     "distillation": Suite(
@@ -120,14 +121,14 @@ def plot(results: Results, path: Path) -> None:
     floor = results["floor"]["seconds"]
     axes.axhline(floor, color="gray", linestyle="--", linewidth=1)
     axes.text(right, floor * 0.98, "three bare matmuls ", ha="right", va="top", c="gray")
-    for name, row in results.items():
-        if name in (OURS, *TORCH, *PADDLE, NLP):
-            point, color = (row["extra_mib"], row["seconds"]), "C3" if "paddle_tp" in name else "C0"
-            axes.plot(*point, "o", color=color)
-            lift = -12 if row["seconds"] < floor else 6
-            axes.annotate(
-                name, point, (0, lift), textcoords="offset points", color=color, ha="center", size=8
-            )
+    shown = [name for name in results if name in (OURS, *TORCH, *PADDLE, NLP)]
+    points = sorted(((results[n]["extra_mib"], results[n]["seconds"]), n) for n in shown)
+    for (point, name), lift in zip(points, itertools.cycle((6, -13))):  # so that no names overlap
+        color = "C3" if "paddle_tp" in name else "C0"
+        axes.plot(*point, "o", color=color)
+        axes.annotate(
+            name, point, (0, lift), textcoords="offset points", color=color, ha="center", size=8
+        )
     axes.set_xscale("log")
     axes.set(xlim=(25, right), xlabel="peak memory beyond the gradients (MiB)", ylabel="seconds")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
