@@ -107,7 +107,7 @@ def test_on_ranks_only_the_feature_that_needs_a_name_fails(group, monkeypatch):
         "DygraphShardingOptimizer": "stage 1",
         "DygraphShardingOptimizerV2": "stage 1",
     }
-    installed = *guards.GUARDS, table.OPTIMIZER_WRAPPERS, table.PIPELINE_STAGES
+    installed = *guards.GUARDS, table.FLEET_LAYERS, table.OPTIMIZER_WRAPPERS, table.PIPELINE_STAGES
     guarded = {definition(target) for row in installed for target in row.targets}
     for name in private_names():
         if not name.startswith(fleet.__name__) or name.endswith(":_HYBRID_PARALLEL_GROUP"):

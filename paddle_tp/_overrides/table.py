@@ -100,7 +100,7 @@ FLEET_LAYERS = Row(
             for kind in ("Column", "Row")
         ),
     ),
-    trigger=_GUARD,
+    trigger=f"{_GUARD[:-1]}, or clipping one of their shards.",
     reason="Their shards do not tell over which group a gradient's norm adds up.",
 )
 STAGE_1 = Row(

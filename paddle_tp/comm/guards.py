@@ -17,6 +17,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_tp._overrides import data_parallel, pipeline, table
+from paddle_tp._overrides.fleet_layers import watch_fleet_layers
 from paddle_tp._overrides.rows import Row, Stock, around
 from paddle_tp._paddle.groups import Group, default_group, hybrid_group
 from paddle_tp._paddle.modes import in_static_graph
@@ -27,7 +28,7 @@ from paddle_tp._tree import leaves, map_leaves
 from paddle_tp.comm import transport
 from paddle_tp.comm.agreement import Agreement, checksum
 from paddle_tp.comm.groups import check_group, meet, tensor_parallel_group
-from paddle_tp.comm.placement import fleet_layers, groups_of
+from paddle_tp.comm.placement import groups_of
 from paddle_tp.comm.unchecked import is_unchecked
 
 # On fleet's tensor-parallel group: the latest inputs, before and after fleet's broadcast.
@@ -50,12 +51,13 @@ def install(*, on_every_rank: bool = False) -> None:
     data_parallel.watch_data_parallel()
     # The optimizers' guards build on the ops, which import this module.
     importlib.import_module("paddle_tp.state.stepping").install(on_every_rank=on_every_rank)
-    for row in GUARDS:
-        if on_every_rank or row is not table.PIPELINE_ENGINE:
-            try:
-                _require(row)
-            except MissingNameError as error:
-                warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+    rows = [row for row in GUARDS if on_every_rank or row is not table.PIPELINE_ENGINE]
+    actions: list[Callable[[], None]] = [functools.partial(_require, row) for row in rows]
+    for action in (watch_fleet_layers, *actions):
+        try:
+            action()
+        except MissingNameError as error:
+            warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
 def _require(row: Row) -> None:
@@ -262,11 +264,6 @@ def _refuse_mixing(wrapper: str, parameters: Iterable[Tensor], group: Group | No
                 )
 
 
-def _note_layer(build: Stock, layer: paddle.nn.Layer, *args: Any, **kwargs: Any) -> None:
-    build(layer, *args, **kwargs)
-    fleet_layers.add(layer)
-
-
 def _argument(args: tuple[Any, ...], position: int, kwargs: dict[str, Any], name: str) -> Any:
     return args[position] if position < len(args) else kwargs.get(name)
 
@@ -276,7 +273,6 @@ GUARDS: Mapping[Row, tuple[Callable[..., Any], ...]] = MappingProxyType(
     {
         table.DATA_PARALLEL: (_data_parallel,),
         table.SHARD_REFUSALS: (_sharding_stage_2, _sharding_stage_3, _broadcast_parameters),
-        table.FLEET_LAYERS: (_note_layer,),
         table.INPUT_BROADCAST: (_broadcast_inputs,),
         table.STAGE_EXCHANGE: (_exchange_between_stages,),
         table.PIPELINE_ENGINE: (_pipeline_parallel,),

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import paddle
 from paddle import Tensor
 
+from paddle_tp._overrides.fleet_layers import fleet_group_id
 from paddle_tp._paddle.groups import Group
 from paddle_tp._paddle.tensors import contiguous, join, narrow
 from paddle_tp.comm import transport
@@ -19,10 +20,6 @@ from paddle_tp.comm.groups import check_group, shard_sizes, span, tensor_paralle
 # The (start, stop) pairs along one axis of a dense tensor that lie side by side in a shard.
 Ranges: TypeAlias = Sequence[tuple[int, int]]
 _ATTRIBUTE = "paddle_tp_placement"
-_GROUP_ID = "paddle_tp_group_id"  # on the shards of fleet's layers; a group has no copy
-
-# Fleet's layers mark a shard `is_distributed`, but keep its group to themselves.
-fleet_layers: "weakref.WeakSet[paddle.nn.Layer]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -214,12 +211,7 @@ def groups_of(parameter: Tensor) -> list[Group]:
         return placement.groups
     if not getattr(parameter, "is_distributed", False):
         return []
-    if not hasattr(parameter, _GROUP_ID):
-        setattr(parameter, _GROUP_ID, None)
-        for layer in list(fleet_layers):
-            for p in layer.parameters(include_sublayers=False):
-                setattr(p, _GROUP_ID, getattr(layer.model_parallel_group, "id", None))
-    if (number := getattr(parameter, _GROUP_ID)) is None:
+    if (number := fleet_group_id(parameter)) is None:
         group = tensor_parallel_group()
     else:
         group = check_group(paddle.distributed.get_group(number))

@@ -10,8 +10,10 @@ from paddle.distributed import fleet
 from paddle.nn import ClipGradByGlobalNorm
 
 from paddle_tp import nn
+from paddle_tp.comm import guards
 from paddle_tp.comm.groups import world_group
 from support.cases import assert_close, numbers, tensor
+from support.fleet_init import as_after
 from support.training import build, distributed, from_all
 
 WHOLE = np.random.default_rng(0).normal(size=(3, 4))
@@ -212,3 +214,17 @@ def test_a_layer_may_be_divided_over_a_part_of_the_tensor_group(folder):
     nn.save_checkpoint(folder, narrow)
     nn.load_checkpoint(folder, theirs)
     assert from_all(theirs.weight.tolist())[:2] == from_all(narrow.weight.tolist())[:2]
+
+
+@pytest.mark.on(4)
+@pytest.mark.parametrize("guarded_later", [True, False])
+def test_fleets_layer_keeps_its_own_group_when_it_is_older_than_the_guards(
+    guarded_later, monkeypatch
+):
+    pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][dist.get_rank() // 2]
+    as_after("fleet.init", monkeypatch)
+    layer = fleet.meta_parallel.ColumnParallelLinear(3, 4, has_bias=False, mp_group=pair)
+    layer.weight.grad = tensor(np.split(WHOLE, 2, 1)[pair.rank], "float32")
+    if guarded_later:
+        guards.install(on_every_rank=True)
+    assert_close(nn.clip_grad_norm_(layer.parameters(), None), np.linalg.norm(WHOLE))
