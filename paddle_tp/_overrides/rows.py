@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -152,6 +153,15 @@ def around(guard: Callable[..., Any]) -> Wrap:
         return guarded
 
     return wrap
+
+
+def apply_or_warn(*actions: Callable[[], object]) -> None:
+    """Run each action, which applies a row. One whose target is missing warns, and the rest run."""
+    for action in actions:
+        try:
+            action()
+        except MissingNameError as error:
+            warnings.warn(str(error), RuntimeWarning, stacklevel=2)
 
 
 class _Finder:

@@ -7,7 +7,6 @@ weights. Token slices and shards break both assumptions. The guards are the same
 
 import functools
 import importlib
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -18,10 +17,9 @@ from paddle import Tensor
 
 from paddle_tp._overrides import data_parallel, pipeline, table
 from paddle_tp._overrides.fleet_layers import watch_fleet_layers
-from paddle_tp._overrides.rows import Row, Stock, around
+from paddle_tp._overrides.rows import Row, Stock, apply_or_warn, around
 from paddle_tp._paddle.groups import Group, default_group, hybrid_group
 from paddle_tp._paddle.modes import in_static_graph
-from paddle_tp._paddle.names import MissingNameError
 from paddle_tp._paddle.tensors import to_host
 from paddle_tp._paddle.wrappers import is_pipe
 from paddle_tp._tree import leaves, map_leaves
@@ -52,12 +50,7 @@ def install(*, on_every_rank: bool = False) -> None:
     # The optimizers' guards build on the ops, which import this module.
     importlib.import_module("paddle_tp.state.stepping").install(on_every_rank=on_every_rank)
     rows = [row for row in GUARDS if on_every_rank or row is not table.PIPELINE_ENGINE]
-    actions: list[Callable[[], None]] = [functools.partial(_require, row) for row in rows]
-    for action in (watch_fleet_layers, *actions):
-        try:
-            action()
-        except MissingNameError as error:
-            warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+    apply_or_warn(watch_fleet_layers, *(functools.partial(_require, row) for row in rows))
 
 
 def _require(row: Row) -> None:

@@ -5,7 +5,6 @@ that are not spread over ranks take Paddle's own path.
 """
 
 import functools
-import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -15,11 +14,11 @@ from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
 from paddle_tp._overrides import table
-from paddle_tp._overrides.rows import Stock, around
+from paddle_tp._overrides.rows import Stock, apply_or_warn, around
 from paddle_tp._paddle import optimizers
 from paddle_tp._paddle.layers import exchange_data
 from paddle_tp._paddle.modes import dtype_name, in_static_graph
-from paddle_tp._paddle.names import MissingNameError, defining_class
+from paddle_tp._paddle.names import defining_class
 from paddle_tp._paddle.optimizers import innermost, pairs_of, parameters_of, slots_of
 from paddle_tp._paddle.tensors import HALVES
 from paddle_tp._paddle.wrappers import stage_count
@@ -66,11 +65,7 @@ def install(*, on_every_rank: bool = False) -> None:
     ]
     if on_every_rank:
         actions.append(lambda: table.PIPELINE_STAGES.replace(around(_watch_pipeline)))
-    for action in actions:
-        try:
-            action()
-        except MissingNameError as error:
-            warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+    apply_or_warn(*actions)
 
 
 def note_load(parameter: Tensor, undo: ExitStack) -> None:
